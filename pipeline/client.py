@@ -105,7 +105,7 @@ class CompletionResponse(Frozen, frozen=True):
 
     @property
     def reasoning(self) -> str:
-        """Returns the reasoning of the first choice, if the server separates reasoning from content."""
+        """Returns the reasoning of the first choice, or "" if the server does not separate any from the content."""
         return self.choice.message.reasoning_content or self.choice.message.reasoning or ""
 
     @property
@@ -130,7 +130,7 @@ class CompletionResponse(Frozen, frozen=True):
 
     @property
     def prompt_len(self) -> int | None:
-        """Returns the prompt's length by its token ids, or else by `usage`."""
+        """Returns the prompt's length by its token ids, or else by `usage`, or None if the response has neither."""
         ids = self.prompt_ids
         return len(ids) if ids else self.prompt_tokens
 
@@ -187,7 +187,8 @@ class OpenAIClient:
     def stream(self, route: str, body: Mapping[str, Any]) -> Generator[CompletionResponse, None, None]:
         """Posts a request and yields each chunk of its stream. Closing the generator closes the connection.
 
-        The last chunk has the usage and no choices. Raises RequestRejected if the server refuses the request.
+        The last chunk has the usage and no choices. Raises RequestRejected if the server refuses the request. Unlike
+        `complete`, this does not retry while the server is full.
         """
         body = {**body, "stream": True, "stream_options": {"include_usage": True}}
         with self._open(route, body, self._timeout_s) as response:
@@ -199,7 +200,7 @@ class OpenAIClient:
                     yield self._decode(data, CompletionResponse, route)
 
     def _complete_once(self, route: str, body: Mapping[str, Any]) -> CompletionResponse:
-        """Posts a request without retrying, and returns the response."""
+        """Posts a request without retrying, and returns the response. Raises Failed if it has no choices."""
         with self._open(route, body, self._timeout_s) as response:
             completion = self._decode(response.read(_MAX_RESPONSE_BYTES), CompletionResponse, route)
         if not completion.choices:
@@ -254,7 +255,10 @@ class OpenAIClient:
         return "See the server's log"
 
     def _decode(self, data: bytes, struct_type: type[T], route: str) -> T:
-        """Returns a response body as the given struct. The key is masked, since callers print and record responses."""
+        """Returns a response body as the given struct. Raises Failed if the body has another format.
+
+        A long API key is masked first, since callers print and record responses.
+        """
         if self._api_key and len(self._api_key) >= _MIN_MASKED_KEY_CHARS:
             data = data.replace(_escape_as_json(self._api_key).encode(), _MASK.encode())
         try:

@@ -16,13 +16,13 @@ from pipeline.serve.preprocessing import RequestPreprocessor
 from pipeline.spec.work import FinishReason, GenerateOutput, GenerateRequest, Likelihood, PartialOutput, RequestUpdate
 
 _UpdateHandler = Callable[[int, RequestUpdate | Failed], None]  # takes a sequence's index and its update
-_MAX_OUTPUTS_PER_BATCH = 64  # detokenized for one client before the other clients get a turn
+_MAX_OUTPUTS_PER_BATCH = 64  # how many outputs are detokenized for one client before the other clients get a turn
 
 
 class SequenceOutput(NamedTuple):
     """What one sequence has generated since its previous output. A request that does not stream has one output."""
 
-    sequence_index: int  # among the sequences of the same client request
+    sequence_index: int  # the sequence's position among those of the same client request
     request: GenerateRequest
     token_ids: tuple[int, ...]
     text: str
@@ -49,7 +49,7 @@ class AsyncEngine:
         """Takes two callbacks, which count the live replicas and the sequences that wait inside a batch."""
         self.preprocessor = preprocessor
         self.count_replicas = count_replicas
-        self.num_admitted = 0  # sequences that are running or waiting
+        self.num_admitted = 0  # the number of sequences that are running or waiting
         self._submitter = submitter
         self._max_queue = max_queue
         self._count_waiting_in_batch = count_waiting_in_batch
@@ -120,7 +120,7 @@ class AsyncEngine:
 
 
 async def collect_outputs(batches: OutputBatches) -> list[SequenceOutput]:
-    """Returns the single output of each request that does not stream, in the order of the requests."""
+    """Waits for requests that do not stream, and returns the one output of each, in the order of the requests."""
     outputs = [output async for batch in batches for output in batch]
     return sorted(outputs, key=lambda output: output.sequence_index)
 
@@ -165,9 +165,10 @@ class _OutputQueue:
             self._waiter.set_result(None)
 
     async def batches(self) -> OutputBatches:
-        """Yields the outputs that have queued since the last batch, until every sequence has finished.
+        """Yields lists of the queued outputs, a bounded number at a time, until every sequence has finished.
 
-        Raises Failed if the engine reports a failure, after yielding the outputs that came before it.
+        Raises Failed if the engine reports a failure, after yielding the outputs that came before it, which may be an
+        empty list.
         """
         loop = asyncio.get_running_loop()
         num_unfinished = len(self._builders)

@@ -13,7 +13,10 @@ API_KEY_VARIABLE = "PIPELINE_API_KEY"
 
 
 def pop_api_key() -> str | None:
-    """Returns the API key and removes it from the environment, so that it reaches no rank, job script or log."""
+    """Returns the API key and removes it from the environment, so that it reaches no rank, job script or log.
+
+    Returns None if the variable is unset or blank. Raises Refused if an HTTP header could not carry the key.
+    """
     key = os.environ.pop(API_KEY_VARIABLE, "").strip()
     if not all("!" <= character <= "~" for character in key):
         raise Refused(
@@ -50,6 +53,7 @@ class OriginGuard:
         return None
 
     def _is_allowed_name(self, name: str) -> bool:
+        """Returns whether a host name is a loopback name, this server's own, or in `serve.allowed_hosts`."""
         return name in self._allowed_names or is_loopback(name)
 
     def _is_own_host(self, name: str) -> bool:

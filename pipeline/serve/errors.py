@@ -31,9 +31,10 @@ def unsupported_parameter(param: str, message: str) -> BadRequest:
 
 @contextmanager
 def refusals_about(param: str, *other_params: str) -> Iterator[None]:
-    """Turns a Refused in the block into a BadRequest about `param`, or about its own key if that is in `other_params`.
+    """Turns a Refused in the block into a BadRequest about `param`.
 
-    The problems are passed on unchanged, so they must already use the API's field names.
+    If the first problem's key is among `other_params`, the BadRequest is about that key instead. The problems are
+    passed on unchanged, so they must already use the API's field names.
     """
     try:
         yield
@@ -53,7 +54,8 @@ def translate_refusals(
     """Turns a Refused in the block, which names our settings, into a BadRequest that names the client's fields.
 
     `field_names` maps each setting that a client can change to its field. `param` is reported if the first problem is
-    about none of those settings. `subject`, such as "The prompt", is put before each problem's cause.
+    about none of those settings. `subject`, such as "The prompt", is put before each problem's cause. A prompt that is
+    too long gets the code `context_length_exceeded` in place of `code`, and a sentence that states `max_seq_len`.
     """
     try:
         yield
@@ -69,7 +71,10 @@ def translate_refusals(
 
 
 def _translate_problem(problem: Problem, field_names: Mapping[str, str]) -> Problem:
-    """Returns the problem with the client's field names for settings, and only the fixes that a client can apply."""
+    """Returns the problem with the client's field names for settings, and only the fixes that a client can apply.
+
+    A problem that loses all its fixes, and has no advice, gets the advice "Shorten it".
+    """
     fixes = []
     for fix in problem.fixes:
         if fix.keys() <= field_names.keys():
@@ -86,5 +91,5 @@ def _translate_problem(problem: Problem, field_names: Mapping[str, str]) -> Prob
 
 
 def _is_context_overflow(problem: Problem) -> bool:
-    """Returns whether the prompt is too long. That is the only problem that has a limit and no setting."""
+    """Returns whether the problem is a prompt that is too long: the only kind that has a limit and no setting."""
     return problem.limit is not None and problem.key is None

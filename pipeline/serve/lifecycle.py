@@ -59,7 +59,8 @@ class FrontendRunner:
     def run(self) -> None:
         """Serves until a signal arrives, and returns once the requests in flight have been answered.
 
-        After Ctrl-C it drains too, and then raises KeyboardInterrupt. A second signal raises that at once.
+        After Ctrl-C it drains too, and then raises KeyboardInterrupt. A second signal, or one during the start, raises
+        that at once. Raises Failed if the frontend or a rank fails, or if the drain times out.
         """
         gc.freeze()  # or each full collection would pause every stream to walk all that has been imported
         _raise_open_file_limit()
@@ -94,9 +95,9 @@ class FrontendRunner:
             ) from None
 
     async def _wait_for(self, work: Awaitable[Any], tolerated_signals: int) -> bool:
-        """Returns True when `work` is done, or cancels it and returns False once too many signals have arrived.
+        """Returns True when `work` is done, or cancels it and returns False on a signal beyond `tolerated_signals`.
 
-        Raises Failed if the ranks or the frontend fail in the meantime.
+        Signals are counted from the server's start. Raises Failed if the ranks or the frontend fail in the meantime.
         """
         task = asyncio.ensure_future(work)
         try:

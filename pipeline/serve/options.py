@@ -14,7 +14,7 @@ from pipeline.spec.work import Generation, StopRules
 # Requests share cached prefixes only if they agree on all of these.
 CACHE_OWNER_FIELDS = ("user", "safety_identifier", "prompt_cache_key", "cache_salt")
 STRUCTURED_OUTPUT_FIELDS = ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
-_TRUNCATE_TO_FIT = -1  # as truncate_prompt_tokens, it keeps as many tokens as fit
+_TRUNCATE_TO_FIT = -1  # the value of truncate_prompt_tokens that keeps as many tokens as fit
 
 
 class GuidedGrammar(NamedTuple):
@@ -48,6 +48,7 @@ class RequestOptions(msgspec.Struct, kw_only=True):
         return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()
 
     def stop_rules(self) -> StopRules:
+        """Returns `min_tokens`, `stop_token_ids` and `include_stop_str_in_output` in the form that the engine takes."""
         return StopRules(self.min_tokens, tuple(self.stop_token_ids), self.include_stop_str_in_output)
 
     def find_problems(self, generation: Generation, validator: Validator) -> Iterator[Problem]:
@@ -82,7 +83,11 @@ class RequestOptions(msgspec.Struct, kw_only=True):
             yield Problem(cause, advice="Drop it", key="min_tokens", value=self.min_tokens)
 
     def truncate(self, token_ids: tuple[int, ...], max_prompt_tokens: int) -> tuple[int, ...]:
-        """Returns the part of the prompt that `truncate_prompt_tokens` and `truncation_side` keep."""
+        """Returns the prompt cut to `truncate_prompt_tokens`, or the whole prompt if that is unset.
+
+        `truncation_side` is the end that loses tokens. `max_prompt_tokens` is used only for
+        `truncate_prompt_tokens=-1`.
+        """
         keep = self.truncate_prompt_tokens
         if keep is None:
             return token_ids

@@ -11,7 +11,10 @@ _NUM_PORTS = 2**16
 
 
 def configured_ports(settings: ServeSettings) -> dict[str, int]:
-    """Returns the ports that the server listens on, by the name of their setting. Port 0 means any free port."""
+    """Returns the ports that the server listens on, by the name of their setting. Port 0 means any free port.
+
+    The keys are `port` and, for Triton, `grpc_port` and an optional `metrics_port`.
+    """
     ports = {"port": settings.port}
     if settings.name != "triton":
         return ports
@@ -64,6 +67,7 @@ class ReservedPorts:
             raise
 
         self.host: str = self._sockets["port"].getsockname()[0]
+        # The bound port numbers, under the keys of `configured_ports`.
         self.numbers: dict[str, int] = {name: sock.getsockname()[1] for name, sock in self._sockets.items()}
 
     def http_socket(self) -> socket.socket:
@@ -73,6 +77,7 @@ class ReservedPorts:
         return sock
 
     def close(self) -> None:
+        """Releases the ports. `host` and `numbers` stay readable."""
         for sock in self._sockets.values():
             sock.close()
 

@@ -75,13 +75,14 @@ class RequestPreprocessor:
         """Returns the engine's request for one prompt. Raises BadRequest if the request cannot be met.
 
         `params` are under the API's own field names. An error about the content calls it `prompt_name` in the message
-        and `prompt_field` in `param`.
+        and `prompt_field` in `param`. If the client gives no `max_tokens`, the server's default is lowered to the room
+        that the prompt leaves.
         """
         options, params = split_options(params)
         fields = _fields_by_setting(params)
         # A refusal that names no setting can only be about the schema.
         with self._translate_refusals(fields, fields.get("json_schema")):
-            overrides = {setting: _normalize(setting, field, params[field]) for setting, field in fields.items()}
+            overrides = {setting: _to_setting_value(setting, field, params[field]) for setting, field in fields.items()}
             generation = self._resolve_generation(overrides, options, has_tools)
         if logprobs is not None:
             with self._translate_refusals(fields, "logprobs", code="unsupported_parameter"):
@@ -123,7 +124,10 @@ class RequestPreprocessor:
         return translate_refusals(field_names, self._validator.limits.seq_len, param, subject, code)
 
     def _resolve_generation(self, overrides: Mapping[str, Any], options: RequestOptions, has_tools: bool) -> Generation:
-        """Returns the server's defaults with the client's overrides. Raises Refused if the result is not valid."""
+        """Returns the server's defaults with the client's overrides. Raises Refused if the result is not valid.
+
+        With a grammar or a schema, only the stop strings that are special tokens are kept.
+        """
         defaults = self._compatible_defaults(overrides, options, has_tools)
         has_schema = overrides.get("json_schema", defaults.json_schema) is not None
         if options.grammar or has_schema:
@@ -139,7 +143,11 @@ class RequestPreprocessor:
     def _compatible_defaults(
         self, overrides: Mapping[str, Any], options: RequestOptions, has_tools: bool
     ) -> Generation:
-        """Returns the server's defaults, without those that would conflict with what the client asks for."""
+        """Returns the server's defaults, with those turned off that would conflict with what the client asks for.
+
+        A default seed of 0 becomes a random seed. A greedy default becomes temperature 1 if the request implies
+        sampling.
+        """
         defaults = replace(self._defaults, seed=self._defaults.seed or secrets.randbelow(_NUM_SEEDS))
 
         is_greedy_by_default = not defaults.temperature and "temperature" not in overrides
@@ -158,7 +166,8 @@ class RequestPreprocessor:
     def _prompt_budget(self, generation: Generation, options: RequestOptions, length_field: str | None) -> PromptBudget:
         """Returns how long the prompt may be. `length_field` is the field in which the client capped the answer.
 
-        The prompt must leave room for the tokens that the client asks for. The server's own cap shrinks to fit.
+        The prompt must leave room for the tokens that the client asks for. The server's own cap shrinks to fit. Raises
+        BadRequest if `min_tokens` exceeds the client's cap.
         """
         if length_field is None:
             return PromptBudget(self._validator.limits, max(1, options.min_tokens))
@@ -170,7 +179,7 @@ class RequestPreprocessor:
     def _encode_prompt(
         self, content: PromptContent, chat: bool, options: RequestOptions, budget: PromptBudget
     ) -> Prompt:
-        """Returns the tokenized prompt, truncated if the client asks for that."""
+        """Returns the tokenized prompt. `budget` only sizes a requested truncation, and is not checked."""
         encoder = self._validator.encoder(replace(self._prompt_settings, chat=chat))
         limits = self._validator.limits
         if options.truncate_prompt_tokens is None:
@@ -181,7 +190,7 @@ class RequestPreprocessor:
 
 
 def with_server_length(plan: Plan, config: Config) -> Plan:
-    """Returns the plan with `max_new_tokens` raised to `max_seq_len`, unless the user set it.
+    """Returns the plan with `max_new_tokens` raised to `max_seq_len`, unless the user set `max_new_tokens`.
 
     A run's default is too short for a server, where a client that gives no limit expects a whole answer.
     """
@@ -205,7 +214,7 @@ def _fields_by_setting(params: Mapping[str, Any]) -> dict[str, str]:
     return fields
 
 
-def _normalize(setting: str, field: str, value: Any) -> Any:
+def _to_setting_value(setting: str, field: str, value: Any) -> Any:
     """Returns a field's value in the form that its setting takes. Raises BadRequest if `stop` is too large."""
     if setting == "seed":
         return value % _NUM_SEEDS
@@ -221,6 +230,6 @@ def _normalize(setting: str, field: str, value: Any) -> Any:
 
 
 def _implies_sampling(overrides: Mapping[str, Any], options: RequestOptions) -> bool:
-    """Returns whether the request has a field that would do nothing under greedy decoding."""
+    """Returns whether the request sets `top_p`, `top_k`, `min_p` or `n` to a value that matters only when sampling."""
     has_filter = overrides.get("top_p", 1) < 1 or overrides.get("top_k", 0) > 1 or overrides.get("min_p", 0) > 0
     return bool(has_filter) or options.n > 1

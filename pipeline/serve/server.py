@@ -36,7 +36,10 @@ _log = logging.getLogger(__name__)
 
 
 def serve(target: ServeTarget, observer: ServerObserver) -> None:
-    """Serves the target's engine, and returns once SIGTERM has come and the requests in flight have been answered."""
+    """Builds what is missing and serves the target's engine. Returns after SIGTERM or SIGHUP, once it has drained.
+
+    Raises Refused before any work if the server cannot run, and otherwise raises as `FrontendRunner.run` does.
+    """
     settings = target.config.settings.serve
     api_key = pop_api_key()
     problems = ProblemCollector()
@@ -74,7 +77,11 @@ def serve(target: ServeTarget, observer: ServerObserver) -> None:
             frontend = OpenAIFrontend(engine, settings, plan, ports, api_key, folder.logs)
 
         runner = FrontendRunner(
-            frontend, lambda: ranks.crash if ranks else None, settings.drain_timeout_s, folder.logs, observer
+            frontend,
+            find_rank_failure=lambda: ranks.crash if ranks else None,
+            drain_timeout_s=settings.drain_timeout_s,
+            log_dir=folder.logs,
+            observer=observer,
         )
         runner.run()
         try:
@@ -84,7 +91,7 @@ def serve(target: ServeTarget, observer: ServerObserver) -> None:
 
 
 def check_servable(config: Config, plan: Plan) -> None:
-    """Raises Refused if the engine has no tokenizer, or if a setting is only for the other server."""
+    """Raises Refused if the engine has no tokenizer, or if a changed setting is for another `serve.name`."""
     problems = ProblemCollector()
     if not plan.tokenizer_files:
         problems.add("The engine has no tokenizer, so it cannot take or return text. Give one with model.tokenizer.")
@@ -98,7 +105,10 @@ def check_servable(config: Config, plan: Plan) -> None:
 
 
 def _plan_server(target: ServeTarget) -> tuple[Plan, str | None]:
-    """Returns the server's plan and, for serve=triton, the path of tritonserver. Raises Refused if it cannot run."""
+    """Returns the server's plan and the path of tritonserver, which is None for serve=openai.
+
+    Raises Refused if the server cannot run with these settings.
+    """
     config = target.config
     plan = with_server_length(target.make_plan("run"), config)
     plan = replace(plan, expects_grammars=True)

@@ -45,7 +45,7 @@ RUNTIME_KEYS = (
 )
 # The prefixes of the settings that describe an engine. They are needed where there is no manifest.
 ENGINE_KEYS = ("model.", "parallel.", "dtype.", "limits.")
-# A run does not pass on where it ran, or who may connect to a server.
+# The prefixes of the settings that a server inherits from a run: not where the run ran, nor who may connect.
 _INHERITED_KEYS = (*RUNTIME_KEYS, "backend.", "serve.name")
 
 # A draft that has been built is named by its engine alone, since its model may be out of reach by then.
@@ -69,7 +69,8 @@ class ServeTarget:
     def make_plan(self, until: Stage, *, with_prompts: bool = False, is_batch_job: bool = False) -> Plan:
         """Returns the plan up to a stage. Raises Refused if a run was given and the plan has another engine.
 
-        A server does not run the prompts that it is given, but the `auto` limits make room for them.
+        A server does not run the prompts that it is given, but the `auto` limits make room for them. The plan is a
+        server's, with `ignore_eos` off, unless `is_batch_job` asks for a plan that answers the prompts as a run does.
         """
         with_prompts = with_prompts or self.config.settings.prompts.given
         if is_batch_job:
@@ -85,7 +86,7 @@ class ServeTarget:
         return replace(plan, notes=(*self.notes, *plan.notes, *unused_callback_notes(self.config.job)))
 
     def open_journal(self, plan: Plan, observer: Observer) -> Journal:
-        """Shows the plan, and starts this command's record.
+        """Shows the plan, creates this command's record folder, and returns the journal that writes to it.
 
         outputs/latest keeps pointing at the last run, which is what the next `serve` or `export` will be given.
         """
@@ -99,14 +100,16 @@ def resolve_target(
 ) -> ServeTarget:
     """Returns what to serve or export. `run` is the folder of a run, or of a sweep, whose best point is then used.
 
-    Raises Refused if the run has not finished, did not pass, or has lost its engine.
+    With `run=None`, the settings alone describe the engine. Raises Refused if the run has not finished, did not pass,
+    or has lost its engine.
     """
     config = compose(overrides, config_dirs)
     if run is None:
         return ServeTarget(config, command)
 
     folder, run_name, notes = resolve_run(run, overrides, config_dirs)
-    label = short_path(folder) if notes else run  # how messages name the run. Only a sweep's point has notes
+    is_sweep_point = bool(notes)
+    label = short_path(folder) if is_sweep_point else run  # how messages name the run
     if (folder / EXPORT_FILE).is_file():
         raise Refused(f"{label} is an export. Start the `script` that its {EXPORT_FILE} names, or give a run.")
     stored = StoredRun(folder)
@@ -128,7 +131,8 @@ def resolve_target(
 
     plan = stored.read_plan()
     draft_keys = ("speculate.name", DRAFT_ENGINE_KEY, *DRAFT_SOURCE_KEYS)
-    if plan.draft and all(config.values[key] == inherited[key] for key in draft_keys):
+    keeps_run_draft = plan.draft and all(config.values[key] == inherited[key] for key in draft_keys)
+    if keeps_run_draft:
         values = values | _built_draft_settings(plan, label)
         config = compose(overrides, config_dirs, BaseSettings(values, stated, origin))
 
@@ -180,7 +184,7 @@ def _rebuild_advice(label: str, plan: Plan, *, draft: bool = False) -> str:
 
 
 def _check_gate(label: str, result: RunResult, config: Config, *, has_baseline: bool) -> tuple[str, ...]:
-    """Raises Refused if the run did not pass. With serve.skip_gate=true, returns a note that says so instead."""
+    """Returns no notes if the run passed. If it did not, raises Refused or, with serve.skip_gate, returns a note."""
     if result.status != "ok":
         outcome = f"The run {label} ended with the status {result.status}"
     elif has_baseline and result.stages["evaluate"].status != "done":
@@ -201,7 +205,8 @@ def _check_gate(label: str, result: RunResult, config: Config, *, has_baseline: 
 def _is_same_engine(planned: EngineSpec, recorded: EngineSpec) -> bool:
     """Returns whether two engines are equal apart from their end tokens.
 
-    No setting changes the end tokens, but planning adds the template's to a stored engine that lacks it.
+    No setting changes the end tokens, but planning adds the template's end token to a stored engine that lacks that
+    token.
     """
     return planned == replace(recorded, end_token_ids=planned.end_token_ids)
 
@@ -209,7 +214,7 @@ def _is_same_engine(planned: EngineSpec, recorded: EngineSpec) -> bool:
 def _without_ignore_eos(config: Config) -> Config:
     """Returns the config with `ignore_eos` off. Raises Refused if it was turned on at the command line.
 
-    A run, a recipe or an export may have it on for timing. In a server it would make every answer run to its limit.
+    A run, a recipe or an export may turn it on for timing. In a server it would make every answer run to its limit.
     """
     if config.settings.generation.ignore_eos and config.origins.get(_IGNORE_EOS_KEY) == COMMAND_LINE:
         cause = "is for timing, and would make every answer of a server run to its limit"

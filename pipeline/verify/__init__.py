@@ -51,7 +51,10 @@ def verify(
     command: Sequence[str],
     observer: VerifyObserver,
 ) -> VerifyOutcome:
-    """Compares the endpoint with the run, times it if there is a scenario, and returns the recorded outcome."""
+    """Compares the endpoint with the run, and times it if there is a scenario. Writes a record, and returns that.
+
+    A difference is reported in the outcome's findings, and is not raised.
+    """
     started = datetime.now(UTC)
     api_key = pop_api_key()
     base_url = parse_base_url(url)
@@ -103,7 +106,10 @@ def _changed_answers(exchanges: Sequence[PromptExchange]) -> list[ChangedAnswer]
 
 
 def _answer_metrics(exchanges: Sequence[PromptExchange], changed: Sequence[ChangedAnswer]) -> dict[str, float]:
-    """Returns how many of the run's own answers were compared, and the share that changed. Probes do not count."""
+    """Returns how many of the run's own answers were compared, and the share that changed. Probes do not count.
+
+    Returns an empty dict if none was compared.
+    """
     num_compared = sum(1 for exchange in exchanges if exchange.response and not exchange.is_probe)
     if not num_compared:
         return {}

@@ -77,18 +77,22 @@ class AnswerChecker:
     """Judges whether the differences between an endpoint's answers and a run's are only numerical drift."""
 
     precision: str  # the key in DRIFT of the drift that is allowed
-    trace_answers: Callable[[Sequence[PairedAnswers]], Iterable[AnswerTrace | None]]  # None for one it cannot trace
+    # Feeds the recorded answers to the endpoint, and gives a trace for each, or None for one that cannot be traced.
+    trace_answers: Callable[[Sequence[PairedAnswers]], Iterable[AnswerTrace | None]]
     is_our_server: bool
-    has_other_sampler: bool
+    has_other_sampler: bool  # the server's sampler version differs from the run's, so a seed gives other tokens
 
     def check(self, check_name: str, pairs: Sequence[PairedAnswers]) -> AnswerVerdict:
-        """Returns the verdict on a group of answers that share their generation settings."""
+        """Returns the verdict on a group of answers that share their generation settings.
+
+        If some answers differ, this may send the endpoint more requests, through `trace_answers`.
+        """
         if not pairs:
             text = "The endpoint answered none of the prompts as the run had them."
             return AnswerVerdict(Finding(check_name, "skipped", text))
 
         differing = [pair for pair in pairs if not pair.matches]
-        matching_traces = [AnswerTrace(len(pair.recorded.token_ids), 0) for pair in pairs if pair.matches]
+        matching_traces = [AnswerTrace(len(pair.recorded.token_ids), num_misses=0) for pair in pairs if pair.matches]
         tally = f"the same for {len(matching_traces):,} of {len(pairs):,}"
         if not differing:
             return AnswerVerdict(Finding(check_name, "ok", tally), matching_traces)
@@ -103,7 +107,7 @@ class AnswerChecker:
             return AnswerVerdict(Finding(check_name, "skipped", text))
 
         # Even without tracing, an answer shows its agreement up to the first token that differs.
-        prefix_traces = matching_traces + [AnswerTrace(pair.num_shared_tokens + 1, 1) for pair in differing]
+        prefix_traces = matching_traces + [AnswerTrace(pair.num_shared_tokens + 1, num_misses=1) for pair in differing]
         forced_traces = list(self.trace_answers(differing))
         if self.precision == EXACT:
             return _judge_exact(check_name, tally, forced_traces, prefix_traces)
@@ -113,7 +117,7 @@ class AnswerChecker:
         return self._judge_drift(check_name, f"{tally}; up to where they part", prefix_traces, prefix_traces)
 
     def _why_incomparable(self, generation: Generation) -> str | None:
-        """Returns why answers with these settings may differ even with the same weights, or None if they may not."""
+        """Returns why answers with these settings may differ even with the same weights, or None if they must agree."""
         if not self.is_our_server:
             if generation.temperature:
                 return "each server samples in its own way"
@@ -157,7 +161,10 @@ def _describe_cut(pair: PairedAnswers) -> str:
 def _judge_exact(
     check_name: str, tally: str, forced_traces: Sequence[AnswerTrace | None], prefix_traces: Sequence[AnswerTrace]
 ) -> AnswerVerdict:
-    """Returns the verdict for the very same engine, whose answer may diverge only where two tokens tie."""
+    """Returns the verdict for the very same engine, whose answer may diverge only where two tokens tie.
+
+    One unexplained divergence is tolerated for every `_POSITIONS_PER_TIE` positions.
+    """
     leads = [trace.lead_at_divergence for trace in forced_traces if trace and trace.lead_at_divergence is not None]
     num_ties = sum(abs(lead) <= DRIFT[EXACT].margin for lead in leads)
     num_unexplained = len(forced_traces) - num_ties

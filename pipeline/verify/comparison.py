@@ -79,7 +79,10 @@ class EndpointComparison:
         return self._map_in_threads(send, prompts, f"asking {pluralize(len(prompts), 'prompt')}")
 
     def _check_logprobs(self, is_same_engine: bool) -> LogprobVerdict:
-        """Returns the verdict on the probes' log probabilities. The same engine must match unless its batch matters."""
+        """Returns the verdict on the probes' log probabilities.
+
+        The same engine is allowed no drift, unless it fails that test and its prefill is found to vary with the batch.
+        """
         probes = self._recorded.probes
         if is_same_engine:
             verdict = check_logprobs(self._client, probes, EXACT, max_prompt_len(self._plan))
@@ -106,7 +109,10 @@ class EndpointComparison:
         return [checker.check(name, _answer_pairs(group)) for name, group in groups.items() if group]
 
     def _must_repeat_exactly(self, exchanges: Sequence[PromptExchange]) -> bool:
-        """Returns whether the run's own engine can be expected to repeat the run's answers token for token."""
+        """Returns whether the run's own engine can be expected to repeat the run's answers token for token.
+
+        If some answers differ, this may send the endpoint batches of several sizes to find out.
+        """
         if all(pair.matches for pair in _answer_pairs(exchanges)):
             return True
         if self._plan.speculation and not self._recorded.config.settings.speculate.exact:
@@ -117,11 +123,15 @@ class EndpointComparison:
         )
 
     def _trace_answers(self, pairs: Sequence[PairedAnswers]) -> list[AnswerTrace | None]:
+        """Feeds the endpoint each recorded answer, and returns its trace, or None for one that cannot be traced."""
         trace = partial(trace_answer, self._client, max_prompt_len=max_prompt_len(self._plan))
         return self._map_in_threads(trace, pairs, "feeding the endpoint the run's answers")
 
     def _map_in_threads(self, function: Callable[[T], U], items: Sequence[T], activity: str) -> list[U]:
-        """Returns `function(item)` for each item, with as many at once as the run had. Reports its progress."""
+        """Returns `function(item)` for each item, in order, and reports the progress under the name `activity`.
+
+        As many run at once as in the run, up to `_MAX_CONCURRENT_REQUESTS`.
+        """
         self._observer.doing(activity)
         results = []
         # ThreadPool's threads are daemons, so Ctrl-C need not wait for a response.
@@ -133,11 +143,15 @@ class EndpointComparison:
 
 
 def _answer_pairs(exchanges: Sequence[PromptExchange]) -> list[PairedAnswers]:
+    """Returns the paired answers of the exchanges in which the endpoint answered the run's tokens."""
     return [exchange.answer_pair for exchange in exchanges if exchange.answer_pair]
 
 
 def _unify_causes(findings: Sequence[Finding]) -> Iterator[Finding]:
-    """Yields the findings, with each guessed cause replaced by the first cause. The best-informed check comes first."""
+    """Yields the findings, with each of the `_GUESSED_CAUSES` replaced by the first cause of any earlier finding.
+
+    The findings must be in order from the best-informed check to the least.
+    """
     first_cause: Cause | None = None
     for finding in findings:
         if first_cause and finding.cause in _GUESSED_CAUSES:
@@ -157,7 +171,7 @@ def _shows_weights(num_scored_tokens: int, traces: Sequence[AnswerTrace], is_sam
 def _check_evidence(
     findings: Sequence[Finding], exchanges: Sequence[PromptExchange], shows_weights: bool
 ) -> list[Finding]:
-    """Returns a failing finding if the checks left the weights, the template or the defaults unconfirmed."""
+    """Returns one failing finding if the weights, the template or the defaults are unconfirmed, or an empty list."""
     unconfirmed = []
     if not shows_weights:
         unconfirmed.append("weights")

@@ -27,12 +27,15 @@ _LENGTH_CHECK = "length"
 _PROMPTS = ("Write a poem about the sea.", "Go on with this list: one apple, one pear, one apple, one pear,")
 _ANSWER_TOKENS = 32
 _MAX_ATTEMPTS = 5
-_MIN_CAP_TOKENS = 256  # a higher cap is looked for only if the run has a longer answer
+_MIN_CAP_TOKENS = 256  # the answer length up to which a cap is looked for, unless the run has a longer answer
 _QUOTED_CHARS = 60
 
 
 def check_defaults(client: ModelClient, recorded: RecordedRun) -> Iterator[Finding]:
-    """Yields the finding on the endpoint's default settings and, if it takes the run's, that on its length cap."""
+    """Yields a finding on the endpoint's default settings, and another on its length cap.
+
+    If the endpoint refuses the run's settings, yields only one finding, which is skipped.
+    """
     generation = recorded.expected_defaults
     try:
         tests = _prepare_tests(client, recorded)
@@ -58,7 +61,7 @@ class _PlainClientTest:
         self._client = client
         self._generation = recorded.expected_defaults
 
-        row = Completion(0, text, (), (), "", "length")
+        row = Completion(index=0, prompt=text, prompt_token_ids=(), token_ids=(), text="", finish_reason="length")
         is_chat = recorded.plan.workload.chat
         self.plain_prompt = prompt_fields(row, PromptSettings() if is_chat else None)
         self._explicit_prompt = prompt_fields(row, recorded.config.settings.prompts if is_chat else None)
@@ -71,14 +74,17 @@ class _PlainClientTest:
         self.max_answer_tokens = max(1, max_seq_len - prompt_len)
 
     def find_difference(self) -> Finding | None:
-        """Returns a finding if the plain client gets another prompt or answer, or if that cannot be told."""
+        """Returns None if a plain client gets the same prompt and answer as with the run's settings.
+
+        Otherwise returns a finding, which is skipped if the endpoint does not repeat its own answers.
+        """
         try:
             return self._compare_prompts() or self._compare_answers()
         except RequestRejected as rejection:
             return _other_defaults(f"The endpoint refuses a plain client: {rejection}.")
 
     def _compare_prompts(self) -> Finding | None:
-        """Returns a finding if the plain request's prompt has other tokens."""
+        """Returns a finding if the plain request's prompt has other tokens, and otherwise None."""
         plain = self._send_plain(1)
         explicit = self._first_response
         if plain.prompt_ids == explicit.prompt_ids and plain.prompt_len == explicit.prompt_len:
@@ -89,7 +95,10 @@ class _PlainClientTest:
         )
 
     def _compare_answers(self) -> Finding | None:
-        """Returns a finding unless some plain answer equals some explicit one. It retries, since rounding varies."""
+        """Returns None if some plain answer equals some explicit one, and otherwise a finding.
+
+        Each is asked for several times, since rounding varies from one request to the next.
+        """
         num_tokens = min(_ANSWER_TOKENS, self.max_answer_tokens)
         plain = []
         explicit = []
@@ -109,14 +118,19 @@ class _PlainClientTest:
         return _other_defaults(f"A plain client gets {got!r} where the run's generation settings give {expected!r}.")
 
     def _send_plain(self, max_tokens: int) -> CompletionResponse:
+        """Returns the response to the prompt under the server's own settings."""
         return self._client.generate_with_defaults(self.plain_prompt, max_tokens, self._generation.seed)
 
     def _send_explicit(self, max_tokens: int) -> CompletionResponse:
+        """Returns the response to the prompt with the run's settings stated in the request."""
         return self._client.generate(self._explicit_prompt, replace(self._generation, max_new_tokens=max_tokens))
 
 
 def _prepare_tests(client: ModelClient, recorded: RecordedRun) -> list[_PlainClientTest]:
-    """Returns a test for each prompt. Raises RequestRejected if the endpoint refuses even the shortest prompt."""
+    """Returns a test for each of `_PROMPTS` or, if the endpoint refuses one, a single test with the shortest prompt.
+
+    Raises RequestRejected if the endpoint refuses even that.
+    """
     try:
         return [_PlainClientTest(client, recorded, text) for text in _PROMPTS]
     except RequestRejected:  # the prompts are too long for a small engine
@@ -124,7 +138,7 @@ def _prepare_tests(client: ModelClient, recorded: RecordedRun) -> list[_PlainCli
 
 
 def _check_default_settings(client: ModelClient, generation: Generation, tests: Sequence[_PlainClientTest]) -> Finding:
-    """Returns the first difference in the endpoint's defaults, or a finding that there is none."""
+    """Returns the first finding that differs or is skipped, or else an `ok` finding on the endpoint's defaults."""
     # Our server lists its defaults, which shows even a stop string that no test prompt would reach.
     listed_defaults = client.card.defaults
     if client.is_our_server and isinstance(listed_defaults, dict):
@@ -150,6 +164,7 @@ def _answer_items(response: CompletionResponse) -> Sequence[object]:
 
 
 def _shared_prefix_len(first: CompletionResponse, second: CompletionResponse) -> int:
+    """Returns how many of their `_answer_items` two answers share before they diverge."""
     return common_prefix_len(_answer_items(first), _answer_items(second))
 
 

@@ -13,9 +13,9 @@ class DriftBounds(NamedTuple):
     error: float  # the mean change of a token's log probability, in nats
 
 
-EXACT = "exact"  # the same engine, on the same kind of device
+EXACT = "exact"  # the key in DRIFT for the same engine, on the same kind of device
 _NEGLIGIBLE_RATE = 1e-5
-# From the narrowest drift to the widest. docs/internals/accuracy.md has measurements beside them.
+# The bounds of each precision, from the least drift to the most. docs/internals/accuracy.md has the measurements.
 DRIFT = {
     EXACT: DriftBounds(_NEGLIGIBLE_RATE, 0.001, 0.0001),
     "float32": DriftBounds(_NEGLIGIBLE_RATE, 0.02, 0.002),
@@ -34,12 +34,15 @@ class AnswerTrace(NamedTuple):
     num_positions: int
     num_misses: int  # positions at which the endpoint prefers another token
     # These two are in nats, and only an endpoint that gives log probabilities has them.
-    miss_gaps: tuple[float, ...] = ()  # by how much it prefers the other token, at each miss
-    lead_at_divergence: float | None = None  # by how much it prefers the recorded token where its own answer left it
+    miss_gaps: tuple[float, ...] = ()  # the preferred token's lead over the recorded one, at each miss
+    lead_at_divergence: float | None = None  # the recorded token's lead over the runner-up, where the answers diverge
 
 
 def widest_precision(dtypes: Iterable[str]) -> str:
-    """Returns the key in DRIFT of the dtype that drifts most. A dtype that is not listed there counts as quantized."""
+    """Returns the key in DRIFT of the dtype that drifts most.
+
+    "auto" is ignored, and any other dtype that DRIFT does not list counts as "quantized".
+    """
     precisions = [dtype if dtype in DRIFT else "quantized" for dtype in dtypes if dtype != "auto"]
     return max(precisions, key=list(DRIFT).index)
 
@@ -74,7 +77,7 @@ def ignores_own_scores(bounds: DriftBounds, traces: Sequence[AnswerTrace]) -> bo
 
 
 def _could_be_chance(num_events: int, num_trials: int, rate: float) -> bool:
-    """Returns whether at least this many events have a probability of 1% or more: a one-sided binomial test."""
+    """Returns whether `num_events` or more, at `rate` per trial, has a probability of at least 1% (a binomial test)."""
     fewer_counts = range(min(num_events, num_trials + 1))
     probability_of_fewer = sum(_binomial_pmf(count, num_trials, rate) for count in fewer_counts)
     return 1 - probability_of_fewer >= _SIGNIFICANCE

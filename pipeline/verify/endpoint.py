@@ -40,7 +40,7 @@ def _is_http_url(url: str) -> bool:
 
 
 def find_model(client: OpenAIClient, model_name: str | None, default_name: str) -> ModelCard:
-    """Returns the endpoint's model named `model_name`. Without that name, returns `default_name` or the only model.
+    """Returns the card of the model named `model_name` or, if that is None, of `default_name` or of the only model.
 
     Raises Refused if there is no such model. This is the first request, so an unreachable server is a refusal too.
     """

@@ -16,7 +16,7 @@ _CHECK = "engine"
 _DTYPE = "dtype"
 _ADAPTER = "adapter"
 _DTYPE_PROPERTIES = (_DTYPE, COMPUTE_DTYPE, QUANTIZATION, KV_CACHE)
-# A difference in any other property of the model means other weights.
+# The cause that a difference in each property points to. A difference in any other property means other weights.
 _CAUSE_BY_PROPERTY: dict[str, Cause] = {
     **dict.fromkeys(_DTYPE_PROPERTIES, "another dtype"),
     _ADAPTER: "another adapter",
@@ -33,7 +33,10 @@ class EngineVerdict(NamedTuple):
 
 
 def compare_engines(run: EngineIdentity, card: ModelCard, stated_dtype: str | None) -> EngineVerdict:
-    """Returns the verdict on the endpoint's engine. `stated_dtype` is the dtype that the user says it should have."""
+    """Returns the verdict on the endpoint's engine, with no finding if the card describes no engine.
+
+    `stated_dtype` is the dtype that the user says the endpoint should have.
+    """
     try:
         served = msgspec.convert(card.engine, EngineIdentity)
     except msgspec.ValidationError:
@@ -79,7 +82,7 @@ def _describe_difference(name: str, run_value: str | None, served_value: str | N
 
 
 def _model_properties(engine: EngineIdentity, key_covers_model: bool) -> _Properties:
-    """Returns the properties of the model that must be compared. Equal cache keys settle all but two of them."""
+    """Returns the model's properties to compare, by name: only the dtype and the adapter if `key_covers_model`."""
     always_compared = {_DTYPE: engine.dtype, _ADAPTER: engine.adapter}
     if key_covers_model:
         return always_compared

@@ -35,8 +35,8 @@ class ChangedAnswer(Frozen, frozen=True):
     """An answer of the endpoint that differs from the run's."""
 
     index: int
-    recorded: str
-    answered: str
+    recorded: str  # the text of the run's answer
+    answered: str  # the text of the endpoint's answer
     probe: bool = False  # if true, the index counts the probes and not the run's prompts
 
 
@@ -47,7 +47,7 @@ class Verification(Frozen, frozen=True):
     run: str
     url: str
     model: str  # the endpoint's name for the model
-    server: str | None
+    server: str | None  # the `owned_by` of the model in /v1/models, such as "vllm"
     findings: tuple[Finding, ...]
     differences: tuple[ChangedAnswer, ...]
 

@@ -24,9 +24,10 @@ def max_prompt_len(plan: Plan) -> int:
 
 
 def check_end_tokens(client: ModelClient, plan: Plan, sample_ids: Sequence[int]) -> Iterator[Finding]:
-    """Yields the finding on whether the endpoint stops at each of the run's end tokens, if that needs testing.
+    """Yields one finding on whether the endpoint stops at each of the run's end tokens.
 
-    Each token is forced, since the probes' short answers seldom reach one. `sample_ids` are any valid token ids.
+    Yields nothing if the run has none, or if the endpoint describes its engine. Each token is forced, since the probes'
+    short answers seldom reach one. `sample_ids` are any valid token ids.
     """
     end_token_ids = plan.engine.end_token_ids
     if client.card.engine or not end_token_ids:  # an engine's description has them, and has been compared
@@ -58,7 +59,10 @@ def _test_end_token(client: ModelClient, token_id: int, prompt_ids: Sequence[int
 
 
 def check_limits(client: ModelClient, plan: Plan, sample_ids: Sequence[int]) -> Iterator[Finding]:
-    """Yields the finding on the endpoint's limits, and another that lists any that it does not report."""
+    """Yields the finding on the endpoint's limits, and another that lists any limits that it does not report.
+
+    If the endpoint reports none, it is tested with a long prompt that repeats `sample_ids`.
+    """
     run_limits = asdict(plan.engine.limits)
     served_limits = _reported_limits(client)
     reported = [name for name in run_limits if name in served_limits]

@@ -26,11 +26,14 @@ class LogprobVerdict(NamedTuple):
     """The finding on the endpoint's log probabilities."""
 
     finding: Finding
-    num_tokens: int = 0  # that were compared, if they agree
+    num_tokens: int = 0  # how many tokens were compared, or 0 unless the finding is ok
 
 
 def check_logprobs(client: ModelClient, probes: Sequence[Probe], precision: str, max_prompt_len: int) -> LogprobVerdict:
-    """Has the endpoint score the probes, and returns whether its mean error is within the drift of `precision`."""
+    """Has the endpoint score the probes, and returns the verdict on whether its mean error fits `precision`.
+
+    The finding is skipped if the run or the endpoint gives no log probabilities.
+    """
     if not any(probe.logprobs for probe in probes):
         return LogprobVerdict(Finding(_CHECK, "skipped", "The run's backend gives no log probabilities."))
 
@@ -81,10 +84,11 @@ def is_decode_batch_invariant(
     """Returns whether our server's answers have the same log probabilities in any batch, and with a reused prefix.
 
     Some kernels round a row differently by the shape of its batch. Such an engine cannot repeat a batched run exactly.
+    Sends batches of several sizes, and returns False if the server refuses one.
     """
     prompts = sorted((row.prompt_token_ids for row in rows), key=len)[:_NUM_DECODE_PROMPTS]
     num_new_tokens = min(_NUM_DECODE_TOKENS, max_seq_len - len(prompts[-1]))
-    first_logprobs: dict[tuple[int, ...], _Logprobs] = {}  # by prompt
+    first_logprobs: dict[tuple[int, ...], _Logprobs] = {}  # the first answer's log probabilities, by prompt
 
     for batch_size in _DECODE_BATCH_SIZES:
         batch = list(islice(cycle(prompts), min(batch_size, max_batch_size)))
@@ -102,7 +106,8 @@ def is_decode_batch_invariant(
 def prefill_varies_by_batch(client: ModelClient, prompt_ids: Sequence[int], max_batch_size: int) -> bool:
     """Returns whether our server's log probabilities of a prompt depend on what else is in the step.
 
-    With a paged KV cache a prompt shares its step with other clients' tokens, whose number picks the kernels.
+    With a paged KV cache a prompt shares its step with other clients' tokens, whose number picks the kernels. Sends
+    batches of several sizes, and returns False if the server refuses one.
     """
     results: list[_Logprobs] = []
     for batch_size in _PREFILL_BATCH_SIZES:
@@ -115,6 +120,9 @@ def prefill_varies_by_batch(client: ModelClient, prompt_ids: Sequence[int], max_
 
 
 def _are_close(first: _Logprobs, second: _Logprobs) -> bool:
-    """Returns whether two lists of log probabilities agree as closely as the same engine must. None counts as 0."""
+    """Returns whether two lists of log probabilities agree as closely as the same engine must.
+
+    None counts as 0, and the end of the longer list is ignored.
+    """
     pairs = zip(first, second, strict=False)
     return all(abs((left or 0.0) - (right or 0.0)) <= DRIFT[EXACT].margin for left, right in pairs)

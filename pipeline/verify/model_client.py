@@ -23,7 +23,7 @@ _TRTLLM = "tensorrt_llm"
 
 _VLLM_MAX_STOP_STRINGS = 4
 _PENALTY_FIELDS = ("frequency_penalty", "presence_penalty", "repetition_penalty")
-# These are sent if the run changed them. The sampling fields are sent only if it also sampled.
+# These are sent if the run changed them. The sampling fields are sent only if the run also sampled.
 _OPTIONAL_FIELDS = (*_PENALTY_FIELDS, "logit_bias", "ignore_eos", "skip_special_tokens")
 _SAMPLING_FIELDS = ("top_k", "min_p")
 # A server may have its own default for these, so they are sent even if unchanged. vLLM reads generation_config.json.
@@ -35,9 +35,10 @@ _ALWAYS_SENT_FIELDS = {
 
 
 def prompt_fields(row: Completion, chat_settings: PromptSettings | None) -> BodyFields:
-    """Returns the row's prompt as a client sends it, so that the server applies its own template and tokenizer.
+    """Returns the body fields that send the row's prompt untokenized, as a client does.
 
-    With `chat_settings` the prompt is sent as messages, and without them as plain text.
+    With `chat_settings` they are `messages`, which include the system prompt, and any `chat_template_kwargs`. With None
+    the only field is `prompt`.
     """
     if chat_settings is None:
         return {"prompt": row.prompt}
@@ -90,7 +91,7 @@ class ModelClient:
         return self.http.complete(COMPLETIONS_ROUTE, body)
 
     def generate_batch(self, prompts: Sequence[Sequence[int]], max_tokens: int) -> CompletionResponse:
-        """Returns greedy answers to several prompts, with their log probabilities."""
+        """Returns one response with a greedy choice for each prompt, with its log probabilities."""
         body = self.generation_fields(Generation(max_tokens))
         body["logprobs"] = 0
         body["user"] = "pipeline verify"  # our server then reuses prefixes, as a run does
@@ -100,7 +101,9 @@ class ModelClient:
     def measure_uncapped_answer(self, prompt: BodyFields, generation: Generation) -> tuple[int | None, str | None]:
         """Returns the token count and the finish reason of an answer to a request without `max_tokens`.
 
-        It disconnects once the answer passes `max_new_tokens`. The count is None if the server gives none.
+        Once the answer passes `max_new_tokens`, this disconnects and returns that number with no finish reason. The
+        count is None if the server gives none. Another server's /v1/completions is still sent `max_tokens`, since its
+        default there is 16.
         """
         route = _route_for(prompt)
         body = self.generation_fields(generation) | prompt
@@ -125,7 +128,7 @@ class ModelClient:
         return response.completion_tokens, response.choice.finish_reason
 
     def score(self, token_ids: Sequence[int]) -> CompletionResponse:
-        """Returns the log probability of each of the tokens, and of the two likeliest tokens at each position."""
+        """Returns a response with the log probability of each token, and of the two likeliest at each position."""
         return self._score(list(token_ids))
 
     def score_copies(self, token_ids: Sequence[int], num_copies: int) -> CompletionResponse:
@@ -133,7 +136,7 @@ class ModelClient:
         return self._score([list(token_ids)] * num_copies)
 
     def explain_rejection(self, rejection: RequestRejected, generation: Generation) -> str:
-        """Returns why a request was refused. For too many stop strings, vLLM gives only a dump from its validator."""
+        """Returns the server's reason for a refusal, or a plainer one if vLLM refused too many stop strings."""
         num_stops = len(generation.stop)
         if self.card.owned_by == _VLLM and num_stops > _VLLM_MAX_STOP_STRINGS and "stop" in str(rejection):
             return (
@@ -143,7 +146,7 @@ class ModelClient:
         return str(rejection)
 
     def generation_fields(self, generation: Generation) -> BodyFields:
-        """Returns the fields that make the server decode as `generation` says, whatever its own defaults are."""
+        """Returns `model`, and the fields that make the server decode as `generation` says, whatever its defaults."""
         fields: BodyFields = {
             "model": self.card.id,
             "max_tokens": generation.max_new_tokens,
@@ -167,12 +170,12 @@ class ModelClient:
         return fields | self._beam_fields(generation) | self._response_format_fields(generation)
 
     def _score(self, prompt: list[int] | list[list[int]]) -> CompletionResponse:
-        """Returns the log probabilities of the prompt, or of each prompt, and generates nothing."""
+        """Returns a response with the log probabilities of the prompt, or of each prompt. Nothing is generated."""
         body = self.generation_fields(Generation()) | {"max_tokens": 0, "echo": True, "logprobs": 2, "prompt": prompt}
         return self.http.complete(COMPLETIONS_ROUTE, body)
 
     def _token_id_fields(self) -> BodyFields:
-        """Returns the field that asks for token ids in the response, if the server has one."""
+        """Returns the field that asks for token ids in the response, or no fields if the server has no such field."""
         if self.card.owned_by in (_OUR_SERVER, _VLLM):
             return {"return_token_ids": True}
         return {}

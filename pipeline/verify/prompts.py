@@ -19,7 +19,7 @@ from pipeline.verify.model_client import ModelClient, prompt_fields
 
 # The phrases with which the known servers refuse a request that exceeds a limit.
 _LIMIT_ERROR = re.compile(r"context length|max_(seq|input|model)_len|max_num_tokens|max_beam_width|too (long|large)")
-_MAX_EXTRA_DATE_TOKENS = 8  # by which one date may be longer than another
+_MAX_EXTRA_DATE_TOKENS = 8  # how many more tokens today's date may take than the run's date
 
 
 @dataclass
@@ -30,8 +30,10 @@ class PromptExchange:
     generation: Generation
     probe: Probe | None  # None for one of the run's own prompts
     has_other_date: bool  # the server's template may print another date than the run's did
-    text_response: CompletionResponse | None = None  # to the prompt sent as text or messages, as a client sends it
-    response: CompletionResponse | None = None  # to exactly the run's tokens. It is `text_response` if they match
+    # The response to the prompt sent as text or messages, as a client sends it.
+    text_response: CompletionResponse | None = None
+    # The response to exactly the run's tokens. This is `text_response` unless the server tokenized the text otherwise.
+    response: CompletionResponse | None = None
     rejection: str | None = None  # why the endpoint refused the prompt
 
     @property
@@ -51,7 +53,10 @@ class PromptExchange:
 
     @property
     def prompt_matches(self) -> bool | None:
-        """Returns whether the endpoint made the run's tokens of the prompt, or None if its response does not tell."""
+        """Returns whether the endpoint tokenized the prompt as the run did, or None if no response tells.
+
+        Without token ids in the response, only the token counts are compared.
+        """
         if not self.text_response:
             return None
 
@@ -76,7 +81,10 @@ class PromptExchange:
 
 
 def _match_around_date(served_ids: Sequence[int], run_ids: Sequence[int], num_before: int, num_after: int) -> bool:
-    """Returns whether two prompts have the same `num_before` tokens before the date, and `num_after` after it."""
+    """Returns whether two prompts have the same `num_before` tokens before the date, and `num_after` after it.
+
+    The served prompt may be at most `_MAX_EXTRA_DATE_TOKENS` longer than the run's.
+    """
     if not num_before + num_after <= len(served_ids) <= len(run_ids) + _MAX_EXTRA_DATE_TOKENS:
         return False
     shared_prefix = common_prefix_len(served_ids, run_ids)
@@ -94,13 +102,14 @@ def send_prompt(
 ) -> PromptExchange:
     """Sends a prompt as a client would, and returns the exchange.
 
-    If the endpoint refuses it or makes other tokens of it, it is sent again as token ids. The weights can then be
-    judged apart from the template.
+    If the endpoint refuses the prompt, tokenizes it differently or may print another date, the prompt is sent again as
+    token ids. The weights can then be judged apart from the template. A prompt that the run cut is sent only as ids,
+    and so is a run's own prompt with another date. A refusal is noted in the exchange, and is not raised.
     """
     if isinstance(prompt, Probe):
-        exchange = PromptExchange(prompt.row, prompt.generation, prompt, _has_other_date(plan))
+        exchange = PromptExchange(prompt.row, prompt.generation, probe=prompt, has_other_date=_has_other_date(plan))
     else:
-        exchange = PromptExchange(prompt, plan.generation, None, _has_other_date(plan))
+        exchange = PromptExchange(prompt, plan.generation, probe=None, has_other_date=_has_other_date(plan))
     row = exchange.recorded
     # Only a probe records where its date is, so only a probe's tokens can be compared on another day.
     is_only_sent_as_ids = row.dropped_tokens or (exchange.has_other_date and not exchange.is_probe)
@@ -113,7 +122,8 @@ def send_prompt(
         fields = prompt_fields(row, settings if plan.workload.chat else None)
         exchange.text_response = client.generate(fields, exchange.generation)
         has_other_ids = exchange.text_response.prompt_ids not in (None, row.prompt_token_ids)
-        if not (has_other_ids or exchange.prompt_matches is False or exchange.has_other_date):
+        must_resend_as_ids = has_other_ids or exchange.prompt_matches is False or exchange.has_other_date
+        if not must_resend_as_ids:
             exchange.response = exchange.text_response
             return exchange
     except RequestRejected as rejection:

@@ -57,8 +57,9 @@ class RecordedRun:
     config: Config  # the run's settings, with the overrides
     override_keys: Sequence[str]
     engine: EngineIdentity
-    probes: Sequence[Probe]  # a run of an earlier release has none
-    rows: Sequence[Completion]  # an export has none, unless it was made with serve.export_answers=true
+    probes: Sequence[Probe]  # the built-in prompts with their answers. A run of an earlier release has none
+    # The run's own prompts with their answers. An export has none, unless it was made with serve.export_answers=true.
+    rows: Sequence[Completion]
     stated_dtype: str | None  # the dtype that the overrides say the endpoint is meant to have
     notes: tuple[str, ...]
 
@@ -130,7 +131,17 @@ def read_recorded_run(given: str, overrides: Sequence[str], config_dirs: Sequenc
     expectation_keys = [key for key in keys if is_under_settings(key, (*_DEFAULTS_KEYS, "dtype"))]
     if expectation_keys:
         notes += (f"The endpoint is held to the {', '.join(expectation_keys)} given here, in place of the run's.",)
-    return RecordedRun(name, plan, config, keys, engine, probes, rows, _stated_dtype(overrides, config_dirs), notes)
+    return RecordedRun(
+        name=name,
+        plan=plan,
+        config=config,
+        override_keys=keys,
+        engine=engine,
+        probes=probes,
+        rows=rows,
+        stated_dtype=_stated_dtype(overrides, config_dirs),
+        notes=notes,
+    )
 
 
 def _check_override_keys(keys: Sequence[str]) -> None:
@@ -149,7 +160,10 @@ def _has_timing_key(keys: Sequence[str]) -> bool:
 
 
 def _open_record(folder: Path, given: str) -> tuple[StoredRun, Plan]:
-    """Returns the record in a run's or an export's folder, and its plan. Raises Refused if it has no answers."""
+    """Returns the record in a run's or an export's folder, and its plan.
+
+    Raises Refused if the record has no plan, or has neither answers nor probes.
+    """
     if not (folder / EXPORT_FILE).is_file():
         run = StoredRun(folder)
         if run.plan_file.is_file() and _has_answers_or_probes(run):
@@ -177,7 +191,10 @@ def _has_answers_or_probes(run: StoredRun) -> bool:
 def _compose_config(
     plan: Plan, run_name: str, overrides: Sequence[str], config_dirs: Sequence[str], *, is_timed: bool
 ) -> Config:
-    """Returns the run's settings with the overrides applied."""
+    """Returns the run's settings, except the `_UNINHERITED_KEYS`, with the overrides applied.
+
+    `is_timed` turns `evaluate.speed` on before the overrides are applied.
+    """
     inherited = {key: value for key, value in plan.settings.items() if not key.startswith(_UNINHERITED_KEYS)}
     if is_timed:
         inherited["evaluate.speed"] = True  # even if the run itself was not timed
@@ -188,12 +205,15 @@ def _compose_config(
 def _identity_without_probes(plan: Plan, result: RunResult | None) -> EngineIdentity:
     """Returns the engine's identity for a run that stored none, as far as its plan and its result tell."""
     if result is None:
-        return engine_identity_on(plan, "unknown", {}, None)
-    return engine_identity_on(plan, result.hardware.get("cpu", "unknown"), result.versions, None)
+        return engine_identity_on(plan, cpu="unknown", installed={}, gpu_build=None)
+    return engine_identity_on(plan, result.hardware.get("cpu", "unknown"), result.versions, gpu_build=None)
 
 
 def _stated_dtype(overrides: Sequence[str], config_dirs: Sequence[str]) -> str | None:
-    """Returns the narrowest dtype that the `dtype` overrides name, or None if they name none."""
+    """Returns the dtype that the `dtype` overrides give the KV cache, or else the weights, or else the computation.
+
+    Returns None if there are no such overrides, or if they leave all three at "auto".
+    """
     dtype_overrides = [override for override in overrides if is_under_settings(split_override(override)[0], ["dtype"])]
     if not dtype_overrides:
         return None

@@ -28,13 +28,17 @@ _MAX_IN_FLIGHT = 4096  # each request has a thread and a connection
 
 
 def plan_speed(recorded: RecordedRun, url: str) -> EvaluationPlan:
-    """Returns the plan for timing the endpoint. It has a scenario if the run had one, or if the overrides give one."""
+    """Returns the plan for timing the endpoint. It has a scenario if the run had one, or if the overrides give one.
+
+    Raises Refused if timing is asked for without a scenario, or if the concurrency is more than one client can hold.
+    """
     config = recorded.config
     plan = recorded.plan
     # The endpoint counts as a built engine, so that no refusal suggests an override that raises a limit.
     endpoint_config = Config(replace(config.settings, engine=url), config.origins, config.with_overrides)
     model = Model(plan.source, plan.engine.model, plan.engine.checkpoint.weights)
-    evaluation = CHECK.plan(CheckPlanContext(endpoint_config, model, plan.engine, (), Findings()), EvaluationPlan())
+    context = CheckPlanContext(endpoint_config, model, plan.engine, prompts=(), findings=Findings())
+    evaluation = CHECK.plan(context, EvaluationPlan())
 
     scenario = evaluation.scenario
     if not scenario:
@@ -55,7 +59,8 @@ def measure_speed(
 ) -> dict[str, float]:
     """Returns the endpoint's speed metrics. Raises Failed if it does not generate what the scenario asks for.
 
-    Prompts use token ids up to `max_token_id`, since a server may refuse the ids that only pad a vocabulary.
+    The `itl` metrics are left out unless every token came in a chunk of its own. Prompts use token ids up to
+    `max_token_id`, since a server may refuse the ids that only pad a vocabulary.
     """
     ranks = _EndpointAsRanks(client, max_token_id)
     passes = timing.time_scenario(plan, scenario, cast(Ranks, ranks), report_progress)
@@ -100,7 +105,11 @@ class _EndpointAsRanks:
             on_update(failure)
 
     def _time_stream(self, prompt_ids: list[int], generation: Generation) -> GenerateOutput:
-        """Streams one answer, and returns an output that has each token's time, with placeholders for the tokens."""
+        """Streams one answer, and returns an output that has each token's time, with placeholders for the tokens.
+
+        Raises Failed if the answer cannot be timed or has another length. If chunks and tokens are not one to one, the
+        times are interpolated and `timed_every_token` is cleared.
+        """
         body = self._client.generation_fields(generation) | {"prompt": prompt_ids}
         expected = generation.max_new_tokens
         times_s = []
@@ -123,4 +132,4 @@ class _EndpointAsRanks:
         if len(times_s) != expected:  # a chunk held several tokens, or none. The first and last times are still exact
             self.timed_every_token = False
             times_s = np.linspace(times_s[0], times_s[-1], expected).tolist()
-        return GenerateOutput((0,) * expected, "", "length", tuple(times_s))
+        return GenerateOutput(token_ids=(0,) * expected, text="", finish_reason="length", step_times=tuple(times_s))

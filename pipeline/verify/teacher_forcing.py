@@ -16,8 +16,8 @@ from pipeline.verify.drift import DRIFT, AnswerTrace
 from pipeline.verify.model_client import ModelClient
 
 _TIE_MARGIN = DRIFT["float32"].margin
-_MAX_RESUMES = 16  # requests for one answer
-_MIN_SEARCH_RADIUS = 3  # positions on each side of an estimated divergence
+_MAX_RESUMES = 16  # the most requests that are sent to trace one answer
+_MIN_SEARCH_RADIUS = 3  # the fewest positions that are searched on each side of an estimated divergence
 
 
 def trace_answer(client: ModelClient, pair: PairedAnswers, max_prompt_len: int) -> AnswerTrace | None:
@@ -67,7 +67,11 @@ def _trace_by_scoring(client: ModelClient, pair: PairedAnswers, answer_ids: Sequ
 
 
 def _lead_at_divergence(pair: PairedAnswers, leads: Sequence[float]) -> float | None:
-    """Returns the recorded token's lead where the two answers diverge, or None if that position was not scored."""
+    """Returns the recorded token's lead where the two answers diverge, or None if that position was not scored.
+
+    If the position is only an estimate, returns the smallest lead near it. Returns infinity if the endpoint went on
+    past the end of the recorded answer.
+    """
     position = pair.num_shared_tokens
     if not pair.response.choice.token_ids:  # the position is an estimate, so any near tie around it may be the cause
         radius = max(_MIN_SEARCH_RADIUS, position // 5)
@@ -80,7 +84,7 @@ def _lead_at_divergence(pair: PairedAnswers, leads: Sequence[float]) -> float | 
 def _trace_by_resuming(client: ModelClient, pair: PairedAnswers, answer_ids: Sequence[int]) -> AnswerTrace | None:
     """Returns the trace from generating, and restarting after each miss with the recorded token in its place.
 
-    Returns None if the endpoint gives no token ids.
+    The trace ends early after `_MAX_RESUMES` misses. Returns None if the endpoint gives no token ids.
     """
     position = 0
     num_misses = 0

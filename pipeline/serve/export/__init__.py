@@ -56,7 +56,7 @@ class ExportManifest(Frozen, frozen=True):
     replicas: int = 1
     draft_key: str | None = None
     image: str | None = None  # the name and tag that kubernetes.yaml expects; None if there is no container
-    notes: tuple[str, ...] = ()  # about the container, or about why there is none
+    notes: tuple[str, ...] = ()  # messages about the container, or about why there is none
     run_status: str | None = None
     skipped_gate: bool = False  # the run did not pass, and was exported with serve.skip_gate=true
     has_answers: bool = False  # the export holds prompts and answers, because of serve.export_answers=true
@@ -65,9 +65,9 @@ class ExportManifest(Frozen, frozen=True):
 class _EngineCopy(NamedTuple):
     """An engine, or a draft engine, that is copied into the export."""
 
-    key: str  # the setting that gives its path to a server
+    key: str  # the setting that gives the copy's path to a server
     source: Path
-    folder_name: str  # in the export
+    folder_name: str  # the name of the copy's folder in the export
 
 
 def export(target: ServeTarget, observer: Observer) -> tuple[Path, ExportManifest]:
@@ -101,7 +101,9 @@ def export(target: ServeTarget, observer: Observer) -> tuple[Path, ExportManifes
 def _plan_standalone_export(target: ServeTarget) -> Plan | None:
     """Returns the plan for an export that holds no engine, or None if the export will hold one.
 
-    Without an engine, the backend's own tools build or load the model on the other machine.
+    Without an engine, the backend's own tools build or load the model on the other machine. The user's prompts are
+    dropped from the plan unless `serve.export_answers` is set. Raises Refused if the backend cannot export these
+    settings.
     """
     settings = target.config.settings
     if settings.engine or settings.backend.name == "auto":
@@ -139,7 +141,10 @@ def _check_stop_strings(plan: Plan, config: Config) -> None:
 
 
 def _resolve_export_dir(settings: ServeSettings) -> Path | None:
-    """Returns `serve.export_dir` as a real path, or None if it is unset. Raises Refused if it cannot be used."""
+    """Returns `serve.export_dir` as a real path, or None if that setting is unset.
+
+    Raises Refused unless the folder is new or empty, and can be written.
+    """
     if not settings.export_dir:
         return None
 
@@ -193,7 +198,7 @@ def _write_export(folder: Path, plan: Plan, target: ServeTarget) -> ExportManife
 
 
 def _engines_to_copy(plan: Plan) -> list[_EngineCopy]:
-    """Returns the plan's engine and its draft, leaving out any that is not built on this machine."""
+    """Returns the plan's engine and its draft, leaving out any that the plan gives no folder on this machine."""
     destinations = (("engine", ENGINE_DIR), (DRAFT_ENGINE_KEY, _DRAFT_DIR))
     copies = []
     for (key, folder_name), build in zip(destinations, plan.builds, strict=False):
@@ -229,9 +234,13 @@ def _hide_source_paths(engine_dir: Path) -> None:
 
 
 def _write_server_files(folder: Path, plan: Plan, config: Config) -> StartScript:
-    """Writes the engine, or else the backend's standalone export, and returns the script that starts the export."""
+    """Writes what the server needs, and returns the script that starts the export.
+
+    That is the engine and its draft or else the backend's standalone export, Triton's model repository for
+    serve=triton, and the launch script.
+    """
     settings = config.settings.serve
-    paths = {}  # relative to the export, by the setting that takes each
+    paths = {}  # paths relative to the export, by the setting that takes each
     for engine in _engines_to_copy(plan):
         copy = folder / engine.folder_name
         _copy_tree(engine.source, copy)
@@ -260,7 +269,10 @@ def _write_server_files(folder: Path, plan: Plan, config: Config) -> StartScript
 
 
 def _write_container_files(folder: Path, plan: Plan, settings: ServeSettings) -> tuple[str | None, list[str]]:
-    """Writes the Dockerfile and kubernetes.yaml where possible. Returns the image's name, and notes for the user."""
+    """Writes the Dockerfile, its packages and kubernetes.yaml. Returns the image's name, and notes for the user.
+
+    Without a launch.sh nothing is written, and the name is None. Ranks on several hosts get no kubernetes.yaml.
+    """
     if not (folder / LAUNCH_SCRIPT).exists():
         advice = "Try serve=triton, or export where the engine can be built"
         if not plan.tokenizer_files:

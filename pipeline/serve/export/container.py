@@ -77,7 +77,7 @@ def write_packages(plan: Plan, settings: ServeSettings, folder: Path) -> tuple[s
     requirements = container_requirements(plan)
     notes = []
     if requirements.image:  # its libraries were built for each other, and this machine's versions would replace them
-        pins = PinnedPackages(dict(requirements.pinned_versions), {})
+        pins = PinnedPackages(dict(requirements.pinned_versions), missing={})
         notes.append(
             f"{_REQUIREMENTS_FILE} pins only {join_first(list(pins.versions))}. NVIDIA's image keeps its own packages, "
             "and pip adds the newest of those that it lacks."
@@ -98,7 +98,7 @@ def write_packages(plan: Plan, settings: ServeSettings, folder: Path) -> tuple[s
 
 
 def _strip_local_versions(pins: PinnedPackages) -> list[str]:
-    """Changes a pin such as `torch==2.9.1+cpu`, which PyPI lacks, to `torch==2.9.1`. Returns a note for each change."""
+    """Edits `pins` to drop local versions, as in `torch==2.9.1+cpu`, which PyPI lacks. Returns a note on each."""
     notes = []
     for name, version in pins.versions.items():
         public_version = version.partition("+")[0]
@@ -124,7 +124,8 @@ def write_dockerfile(
 ) -> list[str]:
     """Writes the Dockerfile and .dockerignore, and returns notes for the user.
 
-    `settings` come from `container_settings`. `docker_flags` give `docker run` the same devices as the pod has.
+    `settings` come from `container_settings`. `docker_flags` give `docker run` the same devices as the pod has. In
+    leader mode this also writes container.sh, which the image runs in place of launch.sh.
     """
     requirements = container_requirements(plan)
     ports = configured_ports(settings)

@@ -29,7 +29,7 @@ _MAX_NAME_CHARS = 48
 # What a pod needs beyond the Plan's forecast for each rank.
 _MEMORY_HEADROOM = 1.25  # a pod that exceeds its limit is killed
 _FRONTEND_BYTES = {"openai": GIB, "triton": 2 * GIB}  # the driver and the server, tokenizing the largest request
-_HOST_BYTES_PER_GPU = 4 * GIB  # for CUDA's libraries
+_HOST_BYTES_PER_GPU = 4 * GIB  # host memory for CUDA's libraries
 _MPI_SHM_BYTES_PER_RANK = 64 * MIB
 _NCCL_SHM_BYTES_PER_RANK = GIB
 _TRITON_SHM_BYTES = 256 * MIB
@@ -41,8 +41,8 @@ _MIN_GPU_MEMORY_SHARE = 0.95
 _PROBE_PERIOD_S = 10
 _PROBE_TIMEOUT_S = 5
 _LOAD_TIMEOUT_S = 600
-_FIRST_START_TIMEOUT_S = 3600  # for a pod that must build or download first
-_PULL_TIMEOUT_S = 1800  # to find a node and pull the image, before the startup probe begins
+_FIRST_START_TIMEOUT_S = 3600  # the start time allowed to a pod that must build or download first
+_PULL_TIMEOUT_S = 1800  # the time to find a node and pull the image, before the startup probe begins
 _PRE_STOP_SLEEP_S = 5  # a pod is told to stop before every node has stopped sending it requests
 
 
@@ -55,7 +55,7 @@ class Pod(NamedTuple):
     num_gpus: int
     num_cores: int
     memory_mib: int
-    shm_mib: int  # included in memory_mib
+    shm_mib: int  # the size of /dev/shm, which memory_mib includes
 
     def docker_flags(self) -> list[str]:
         """Returns the flags that give `docker run` the same GPUs and shared memory."""
@@ -71,7 +71,10 @@ class Pod(NamedTuple):
 
 
 def plan_pod(plan: Plan, settings: ServeSettings, image_tag: str) -> Pod:
-    """Returns the pod that serves the plan. The memory forecast of each rank already includes the draft."""
+    """Returns the pod that serves the plan, with its GPUs, cores and memory sized from the plan's forecast.
+
+    The memory forecast of each rank already includes the draft.
+    """
     if is_leader_mode(plan, settings):  # no driver of ours is there to share requests among replicas
         num_pods = plan.replicas
         replicas_per_pod = 1
@@ -94,7 +97,15 @@ def plan_pod(plan: Plan, settings: ServeSettings, image_tag: str) -> Pod:
     shm_bytes = _shm_bytes(plan, settings, num_ranks)
     memory_mib = math.ceil((rank_bytes * _MEMORY_HEADROOM + _FRONTEND_BYTES[settings.name] + shm_bytes) / MIB)
     name = _resource_name(settings.model_name or plan.source.title.rpartition("/")[2])
-    return Pod(name, f"{name}:{image_tag}", num_pods, num_gpus, num_cores, memory_mib, shm_bytes // MIB)
+    return Pod(
+        name=name,
+        image=f"{name}:{image_tag}",
+        num_pods=num_pods,
+        num_gpus=num_gpus,
+        num_cores=num_cores,
+        memory_mib=memory_mib,
+        shm_mib=shm_bytes // MIB,
+    )
 
 
 def _shm_bytes(plan: Plan, settings: ServeSettings, num_ranks: int) -> int:
@@ -212,11 +223,14 @@ def _cache_volumes(plan: Plan) -> dict[str, str]:
 
 
 def _node_constraints(plan: Plan) -> _Yaml:
-    """Returns the fields that keep the pod on GPUs that the server accepts, using GPU Feature Discovery's labels."""
+    """Returns the `nodeSelector` and `affinity`, as needed, that put the pod only on GPUs that the server accepts.
+
+    They use GPU Feature Discovery's labels.
+    """
     gpu_support = get_backend(plan.engine.backend).gpu
     target = plan.engine.target
     constraints: _Yaml = {}
-    must_exceed = {}  # by label
+    must_exceed = {}  # the value that a node's label must exceed, by label
 
     if target:
         major, minor = divmod(target.sm, 10)

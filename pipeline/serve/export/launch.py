@@ -81,7 +81,7 @@ def check_launch_script(plan: Plan, settings: ServeSettings) -> None:
 def write_launch_script(
     plan: Plan, config: Config, folder: Path, paths: Mapping[str, str], model_settings: Mapping[str, Any] | None = None
 ) -> StartScript:
-    """Writes serve.yaml and a launch.sh that runs `pipeline serve`, and returns the script.
+    """Writes serve.yaml and a launch.sh that runs `pipeline serve`. Returns the script's name and what it needs.
 
     `paths` has the settings whose values are paths inside the export. `model_settings` identify the model in an export
     that holds no engine.
@@ -95,7 +95,10 @@ def write_launch_script(
 
 
 def write_leader_script(plan: Plan, settings: ServeSettings, path: Path) -> StartScript:
-    """Writes a script that starts Triton under mpirun, with the host and the ports fixed, and returns the script."""
+    """Writes a script that starts Triton under mpirun, on a fixed host and ports. Returns its name and what it needs.
+
+    If the export holds no engine, the script builds one at its first start.
+    """
     native_backend = native_triton_backend(plan)
     assert native_backend, "only leader mode has this script"
 
@@ -145,7 +148,10 @@ def _gateway_arguments(settings: ServeSettings) -> list[str]:
 
 
 def _write_script(path: Path, needs: Sequence[str], body: str) -> StartScript:
-    """Writes an executable script that lists what it needs and sets `$here` to its own folder. Returns the script."""
+    """Writes an executable script that runs `body`, and returns the script's name with `needs`.
+
+    The script lists `needs` in a comment, and sets `$here` to its own folder.
+    """
     lines = ["#!/bin/sh", "# Needs:"]
     lines += [f"#   {need}" for need in needs]
     lines += ["set -eu", 'here=$(dirname "$(readlink -f "$0")")', body]

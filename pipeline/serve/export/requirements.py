@@ -9,7 +9,7 @@ from packaging.utils import canonicalize_name
 
 
 class PinnedPackages(NamedTuple):
-    """The contents of a requirements.txt. Both fields are by the package's canonical name."""
+    """The contents of a requirements.txt. Both fields are keyed by the package's canonical name."""
 
     versions: dict[str, str]
     missing: dict[str, str]  # packages that are not installed here, each with the range that is required
@@ -26,9 +26,10 @@ def pin_packages(
 ) -> PinnedPackages:
     """Returns the installed version of each requirement that applies with these extras, and of its dependencies.
 
-    `required_versions` are those that the engine needs. They are pinned whatever is installed.
+    `required_versions` are those that the engine needs. They are pinned whatever is installed. A package that is not
+    installed is listed under `missing`.
     """
-    pins = PinnedPackages(dict(required_versions), {})
+    pins = PinnedPackages(dict(required_versions), missing={})
     visited: set[tuple[str, frozenset[str]]] = set()
     pending = _applicable_requirements(requires, extras)
     while pending:

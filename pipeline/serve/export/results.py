@@ -34,7 +34,7 @@ _AS_SERVED = "(as in the server's settings)"
 
 
 def hide_local_path(name: str) -> str:
-    """Returns a hub id unchanged, and an absolute path with a placeholder for its parents.
+    """Returns an absolute path as `/not-exported/NAME`, and a hub id or a relative path unchanged.
 
     The path stays absolute, or it would be taken for a hub id.
     """
@@ -43,7 +43,10 @@ def hide_local_path(name: str) -> str:
 
 
 def write_results(run: StoredRun, export_dir: Path, *, with_answers: bool) -> None:
-    """Writes a shareable copy of the run's record into the export. The server's settings must already be there."""
+    """Writes a shareable copy of the run's record into the export's results/ folder, with local paths hidden.
+
+    Prompts and answers are copied only `with_answers`. The export must already hold the server's settings.
+    """
     copy = StoredRun(export_dir / RESULTS_DIR)
     copy.path.mkdir()
 
@@ -83,7 +86,10 @@ def read_results_plan(export_dir: Path) -> Plan:
 
 
 def _prompt_placeholders(run_plan: Plan, export_dir: Path) -> dict[str, str]:
-    """Returns what results/plan.json says in place of the run's system prompt and template arguments."""
+    """Returns what results/plan.json says in place of the run's system prompt and template arguments, by dotted key.
+
+    Only those that the run set are included. Each either points to the server's settings or is marked as withheld.
+    """
     served = _read_served_prompt_settings(export_dir)
     placeholders = {}
     for key in _SERVED_PROMPT_KEYS:
@@ -94,7 +100,10 @@ def _prompt_placeholders(run_plan: Plan, export_dir: Path) -> dict[str, str]:
 
 
 def _read_served_prompt_settings(export_dir: Path) -> dict[str, Any]:
-    """Returns the system prompt and the template arguments of the export's server, by dotted key."""
+    """Returns the system prompt and the template arguments of the export's server, by dotted key.
+
+    Both are None if the export holds no server settings.
+    """
     text_model_dir = export_dir / MODELS_DIR / TEXT_MODEL / VERSION_DIR
     if (text_model_dir / SETTINGS_FILE).exists():
         prompts = read_text_model_settings(text_model_dir).prompts

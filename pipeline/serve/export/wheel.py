@@ -88,7 +88,7 @@ def write_wheel(package: PackageMetadata, folder: Path) -> str:
     path = folder / f"{stem}-py3-none-any.whl"
     with ZipFile(path, "w") as wheel:
         for name, data in files.items():
-            entry = ZipInfo(name)  # with the default date, 1980, in place of the file's
+            entry = ZipInfo(name)  # dated 1980, the default, so that the bytes do not depend on the files' times
             entry.external_attr = _ZIP_FILE_MODE
             wheel.writestr(entry, data, ZIP_DEFLATED, compresslevel=1)
     return path.name
@@ -96,7 +96,7 @@ def write_wheel(package: PackageMetadata, folder: Path) -> str:
 
 def _read_package_files() -> dict[str, bytes]:
     """Returns the package's code and presets, by their path in the wheel. Hidden files and bytecode are left out."""
-    source_dirs = {"": _CODE_DIR}  # by their path inside the package
+    source_dirs = {"": _CODE_DIR}  # the folders to pack, by their path inside the package
     if _IS_CHECKOUT:
         source_dirs |= {name: PACKAGED_DIR / name for name in ("conf", "recipes")}
 

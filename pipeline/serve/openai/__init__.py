@@ -22,7 +22,8 @@ _CLOSE_GRACE_S = 2.0  # time for clients to be told of a failure
 _START_POLL_S = 0.01
 _STALL_POLL_S = 0.25
 _LISTEN_BACKLOG = 8192  # connections that may arrive at once. The kernel lowers it to net.core.somaxconn
-_NO_LINGER = struct.pack("ii", 1, 0)  # resets the connection on close, or the kernel would keep the unsent megabytes
+# The SO_LINGER value that resets a connection on close. Otherwise the kernel would keep the unsent megabytes.
+_NO_LINGER = struct.pack("ii", 1, 0)
 
 
 class OpenAIFrontend:
@@ -46,7 +47,7 @@ class OpenAIFrontend:
         self._server = _UvicornServer(config)
 
     async def start(self) -> Mapping[str, str]:
-        """Starts listening, and returns the base URL and the model's name."""
+        """Starts listening, and returns the base URL as `url` and the model's name as `model`."""
         self._serve_task = asyncio.create_task(self._server.serve([self._ports.http_socket()]))
         self._stall_task = asyncio.create_task(self._server.abort_stalled_connections(self._client_timeout_s))
         while not self._server.started:
@@ -56,7 +57,7 @@ class OpenAIFrontend:
         return {"url": f"http://{address}/v1", "model": self._app.model_name}
 
     def failure(self) -> Failed | None:
-        """Returns an error if uvicorn has stopped without being asked to."""
+        """Returns an error if uvicorn has stopped without being asked to, and otherwise None."""
         if self._serve_task.done() and not self._server.should_exit:
             return Failed(f"The HTTP server stopped: {self._serve_task.exception()!r}")
         return None

@@ -21,12 +21,12 @@ from pipeline.text import MIB
 T = TypeVar("T")
 
 _SMALL_BODY_BYTES = 4096  # this much text is tokenized in about a millisecond
-LARGE_BODY_BYTES = 2**17
-_M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
+LARGE_BODY_BYTES = 2**17  # a body of this size or more is prepared in the thread for large bodies
+_M_MMAP_THRESHOLD = -3  # mallopt's parameter number, from glibc's malloc.h
 
 
 def fix_mmap_threshold() -> None:
-    """Makes glibc return large buffers to the system when they are freed.
+    """Pins glibc's mmap threshold, so that this process returns large buffers to the system when they are freed.
 
     By default, after it frees one large block, glibc puts the next in a thread's heap, which seldom shrinks.
     """
@@ -57,7 +57,7 @@ class BodyReader:
     async def parse_and_prepare(
         self, request: Request, body_type: type[BodyT], prepare: Callable[[BodyT], T]
     ) -> T | ErrorInfo:
-        """Returns `prepare(body)` for the request's parsed body, or the error if preparing refuses it.
+        """Returns `prepare(body)` for the request's parsed body, or an ErrorInfo if the request is refused.
 
         That error is returned and not raised, because a traceback would keep everything that was parsed in memory.
         Raises one of the `API_EXCEPTIONS` if the body cannot be read, or is small and cannot be parsed.
@@ -79,7 +79,7 @@ class BodyReader:
         self._large_body_thread.shutdown(wait=False, cancel_futures=True)
 
     def _prepare(self, body: BodyT | bytes, body_type: type[BodyT], prepare: Callable[[BodyT], T]) -> T | ErrorInfo:
-        """Parses the body if it is still bytes, and returns `prepare(body)` or the error."""
+        """Parses the body if it is still bytes, checks its model's name, and returns `prepare(body)` or the error."""
         try:
             if isinstance(body, bytes):
                 body = parse_body(body, body_type)
@@ -89,7 +89,7 @@ class BodyReader:
             return ErrorInfo.from_exception(error)
 
     async def _read(self, request: Request) -> bytes:
-        """Returns the request's body. Raises if it is too large, ends early, or stalls."""
+        """Returns the request's body. Raises a 413 if it is too large, a 408 if it stalls, and Refused if cut short."""
         self._check_size(int(request.headers.get("content-length", 0)))
         timeout_s = self._settings.client_timeout_s
         data = bytearray()

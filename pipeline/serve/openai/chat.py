@@ -50,7 +50,10 @@ class ChatBody(ChoicesBody, kw_only=True):
         )
 
     def _template_args(self) -> Json:
-        """Returns `chat_template_kwargs` together with vLLM's two fields that say how the prompt ends."""
+        """Returns `chat_template_kwargs` together with `add_generation_prompt` and `continue_final_message`.
+
+        Raises BadRequest if both of those are true.
+        """
         args = dict(self.chat_template_kwargs)
         if self.add_generation_prompt is not None:
             args["add_generation_prompt"] = self.add_generation_prompt
@@ -64,7 +67,10 @@ class ChatBody(ChoicesBody, kw_only=True):
 
 
 def prepare_chat(model: ServedModel, body: ChatBody) -> PreparedRequest:
-    """Returns the engine's requests for a chat, one for each choice, and their formatter."""
+    """Returns the engine's requests for a chat, one for each choice, and their formatter.
+
+    Raises Refused if the request cannot be met, and ServerBusy if the server is full.
+    """
     model.engine.check_capacity(body.n)
     turn = prepare_turn(body.to_conversation(), model.engine.preprocessor)
     requests = body.requests_for_choices(turn.request)
@@ -84,7 +90,10 @@ class ChatFormatter(ChoicesFormatter):
         self._renderer = model.token_renderer
 
     def _format_content(self, output: SequenceOutput, is_first: bool) -> Json:
-        """Returns the choice's `message` or `delta`, with its `logprobs` if they were asked for."""
+        """Returns the choice's `message` or `delta`, with its `logprobs` if they were asked for.
+
+        A choice that stops after a complete tool call also gets the `finish_reason` "tool_calls".
+        """
         parser = self._parsers[output.sequence_index]
         events = parser.read(output.text, output.finish_reason)
         message = _format_message(events, is_delta=self._body.stream)

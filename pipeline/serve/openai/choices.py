@@ -43,7 +43,10 @@ class ChoicesBody(GenerationBody, kw_only=True):
         return self.n == 1 and not has_grammar
 
     def requests_for_choices(self, request: GenerateRequest) -> list[GenerateRequest]:
-        """Returns `n` copies of one prompt's request, each with its own seed."""
+        """Returns `n` copies of one prompt's request, each with its own seed and with the body's `stream` flag.
+
+        Raises BadRequest if `n` is above 1 with beam search.
+        """
         if self.n > 1 and request.generation.num_beams > 1:
             message = f"n={self.n} is not supported with beam search, which gives only its best beam. Drop one of them."
             raise unsupported_parameter("n", message)
@@ -61,7 +64,7 @@ class ChoicesFormatter(OutputFormatter):
         super().__init__(num_prompt_tokens, body.n)
         self._body = body
         self._header = header | {"created": int(time.time())}
-        self._num_output_tokens: dict[int, int] = {}  # for each choice that has had an output
+        self._num_output_tokens: dict[int, int] = {}  # the tokens so far, by the index of each choice that has begun
 
     def format_response(self, outputs: Sequence[SequenceOutput]) -> Json:
         choices = [self.format_choice(output) for output in outputs]

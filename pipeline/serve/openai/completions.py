@@ -35,7 +35,10 @@ class CompletionBody(ChoicesBody, kw_only=True):
         return super().is_cheap_to_prepare() and has_one_prompt
 
     def prompts(self) -> list[str | list[int]]:
-        """Returns `prompt` as a list of prompts, each a text or a list of token ids."""
+        """Returns `prompt` as a list of prompts, each a text or a list of token ids.
+
+        Raises BadRequest if `prompt` mixes bare token ids with whole prompts.
+        """
         if isinstance(self.prompt, str):
             return [self.prompt]
 
@@ -49,7 +52,10 @@ class CompletionBody(ChoicesBody, kw_only=True):
 
 
 def prepare_completion(model: ServedModel, body: CompletionBody) -> PreparedRequest:
-    """Returns the engine's requests, `n` for each prompt in the order of the choices, and their formatter."""
+    """Returns the engine's requests, `n` for each prompt in the order of the choices, and their formatter.
+
+    Raises Refused if the request cannot be met, and ServerBusy if the server is full.
+    """
     params = body.sampling_params()
     prompts = body.prompts()
     if body.is_prompt_only:
@@ -75,7 +81,7 @@ class _PendingEcho:
     """A prompt that has yet to be sent back at the start of a choice's text."""
 
     text: str | None  # None if the text must be decoded from the prompt's token ids
-    answer_ids: list[int] = field(default_factory=list)  # generated while the echo was held back
+    answer_ids: list[int] = field(default_factory=list)  # the tokens generated while the echo was held back
 
 
 class CompletionFormatter(ChoicesFormatter):
@@ -87,7 +93,7 @@ class CompletionFormatter(ChoicesFormatter):
         self._is_prompt_only = body.is_prompt_only
         self._tokenizer = model.engine.preprocessor.tokenizer
         self._renderer = model.token_renderer
-        # Both are by the index of the choice.
+        # Both are keyed by the index of the choice.
         self._pending_echoes = dict(enumerate(_echoes_for_choices(body)))
         self._offset_streams: dict[int, TextStream] = {}
 
@@ -98,14 +104,14 @@ class CompletionFormatter(ChoicesFormatter):
         return super().format_choice(output)
 
     def _format_content(self, output: SequenceOutput, is_first: bool) -> Json:
-        """Returns the choice's `text`, with its `logprobs` if they were asked for."""
+        """Returns the choice's `text`, after any echo of the prompt, with its `logprobs` if they were asked for."""
         content: Json = {"text": self._take_echo(output) + output.text}
         if output.request.logprobs is not None:
             content["logprobs"] = self._format_logprobs(output, is_first)
         return content
 
     def _take_echo(self, output: SequenceOutput) -> str:
-        """Returns the prompt's text if it is to be sent before this output, and otherwise an empty string.
+        """Returns the prompt's text if it is due before this output, which happens once for a choice, or else "".
 
         A prompt of token ids may end inside a character, so its text is held back until the answer has some text.
         """
@@ -149,7 +155,10 @@ class CompletionFormatter(ChoicesFormatter):
         }
 
     def _format_top_logprobs(self, token_id: int, likelihood: Likelihood | None) -> dict[str, float] | None:
-        """Returns the log probabilities of a token and its alternatives, by text. Of two alike, the likelier stays."""
+        """Returns the log probabilities of a token and its alternatives, by text, or None for an unscored token.
+
+        If two tokens have the same text, the likelier one is kept.
+        """
         if likelihood is None:
             return None
         top: dict[str, float] = {}
@@ -159,7 +168,10 @@ class CompletionFormatter(ChoicesFormatter):
 
 
 def _echoes_for_choices(body: CompletionBody) -> Sequence[_PendingEcho]:
-    """Returns the echo of each choice, or nothing without `echo`. A truncated prompt is echoed as the model read it."""
+    """Returns the echo of each choice, or an empty list without `echo`.
+
+    A truncated prompt is echoed as the model read it.
+    """
     if not body.echo:
         return []
     echoes = []

@@ -30,7 +30,7 @@ class Conversation:
     parallel_tool_calls: bool
     template_args: Json
     reasoning_effort: str | None
-    logprobs: int | None = None
+    logprobs: int | None = None  # the number of alternatives to give for each token, or None for no log probabilities
     # The route's own names for two of these fields, for use in errors.
     messages_field: str = "messages"
     effort_field: str = "reasoning_effort"
@@ -50,7 +50,7 @@ def prepare_turn(conversation: Conversation, preprocessor: RequestPreprocessor) 
             conversation.tools, conversation.tool_choice, conversation.parallel_tool_calls
         )
     with refusals_about(conversation.messages_field):
-        row = offer.add_to_prompt(PromptRow(chat, None, template_args))
+        row = offer.add_to_prompt(PromptRow(chat, chat_template_kwargs=template_args))
 
     try:
         request = preprocessor.prepare(
@@ -63,7 +63,8 @@ def prepare_turn(conversation: Conversation, preprocessor: RequestPreprocessor) 
         )
     except BadRequest as refusal:
         # A template that fails is blamed on the messages, but the tools may be what it cannot render.
-        if offer.tools and refusal.param == conversation.messages_field and refusal.code == "invalid_value":
+        blames_messages = refusal.param == conversation.messages_field and refusal.code == "invalid_value"
+        if offer.tools and blames_messages:
             with refusals_about("tools"):
                 check_tools(tokenizer, row.chat_template_kwargs)
         raise
@@ -92,7 +93,10 @@ def _parse_messages(conversation: Conversation, tokenizer: Tokenizer) -> Chat:
 
 
 def _reasoning_template_args(conversation: Conversation, tokenizer: Tokenizer) -> Json:
-    """Returns the template arguments for the reasoning effort. A template has a switch, a level, or neither."""
+    """Returns `enable_thinking` and `reasoning_effort` for the requested effort, each only if a template reads it.
+
+    Raises BadRequest if the templates read neither, unless the effort is "none".
+    """
     effort = conversation.reasoning_effort
     if effort is None:
         return {}
@@ -110,9 +114,10 @@ def _reasoning_template_args(conversation: Conversation, tokenizer: Tokenizer) -
 
 
 def _normalize_message(message: Json) -> Json:
-    """Returns a message without what clients add to it, and with its tool calls' fields in a fixed order.
+    """Returns a message in a standard form: without `parsed`, and with its tool calls normalized.
 
-    Some templates print a tool call exactly as they get it, so these differences would change the prompt.
+    An assistant's missing content becomes "". Some templates print a tool call exactly as they get it, so a client's
+    extra fields or field order would change the prompt.
     """
     normalized = {name: value for name, value in message.items() if name != "parsed"}
     if normalized.get("role") == "assistant" and normalized.get("content") is None:
@@ -125,7 +130,7 @@ def _normalize_message(message: Json) -> Json:
 
 
 def _normalize_call(call: Any, field_names: Sequence[str]) -> Any:
-    """Returns only the named fields of a tool call, or of its `function`, with the arguments parsed."""
+    """Returns the named fields of a tool call, or of its `function`, in that order and with the arguments parsed."""
     if not isinstance(call, dict):
         return call  # read_chat refuses it
     normalized = {name: call[name] for name in field_names if name in call}

@@ -39,7 +39,7 @@ from pipeline.serve.openai.tokenization import DetokenizeBody, TokenizeBody, Tok
 from pipeline.spec.plan import Plan
 from pipeline.stages.identity import decoding_defaults, engine_identity
 
-_POLLED_ROUTES = ("/health", "/metrics")  # logged only when they fail
+_POLLED_ROUTES = ("/health", "/metrics")  # requests to these routes are logged only when they fail
 
 
 class OpenAIApp:
@@ -121,7 +121,7 @@ class OpenAIApp:
         await send(message)
 
     def _find_denial(self, request: Request) -> HTTPException | None:
-        """Returns the reason why this client may not use the server, or None if it may."""
+        """Returns the 401 or 403 for a client that may not use the server, or else None. /health is open to all."""
         if request.scope["path"] == "/health":
             return None
 

@@ -30,8 +30,8 @@ class TokenUsage:
     prompt_tokens: int
     output_tokens: int = 0
     cached_tokens: int = 0
-    guessed_tokens: int = 0
-    accepted_tokens: int = 0
+    guessed_tokens: int = 0  # draft tokens that speculation proposed
+    accepted_tokens: int = 0  # draft tokens that were accepted
     preemptions: int = 0
 
 
@@ -66,7 +66,7 @@ class OutputFormatter(ABC):
         """Returns the events that end a stream that failed."""
 
     def _add_to_usage(self, output: SequenceOutput) -> None:
-        """Adds an output's tokens to `usage`. A prompt counts once, however many choices it has."""
+        """Adds an output's counts to `usage`. A prompt's cached tokens count once, however many choices it has."""
         self.usage.output_tokens += len(output.token_ids)
         final = output.final
         if final is None:

@@ -19,7 +19,8 @@ from pipeline.serve.openai.protocol import BodyT
 
 _EVENT_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _WRITE_BYTES = 2**16
-_MAX_TOKENS_ON_LOOP = 2048  # up to this many, prompts included, a thread would cost more than encoding the response
+# A response with up to this many tokens, prompts included, is encoded on the event loop: a thread would cost more.
+_MAX_TOKENS_ON_LOOP = 2048
 
 
 class GenerationRoute(Generic[BodyT]):
@@ -67,7 +68,10 @@ class GenerationRoute(Generic[BodyT]):
     async def _send_stream(
         self, batches: OutputBatches, formatter: OutputFormatter, stats: RequestStats, send: Send
     ) -> None:
-        """Sends the outputs as server-sent events, with one write for each batch. A failure becomes the last event."""
+        """Sends the outputs as server-sent events, with one write for each batch. A failure becomes the last event.
+
+        The time to the first token, and a failure's code, are recorded in `stats`.
+        """
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM_HEADERS})
         await _send_chunk(send, formatter.format_stream_start())
         try:
@@ -85,7 +89,7 @@ class GenerationRoute(Generic[BodyT]):
 
 
 async def _run_until_disconnect(sending: Coroutine[Any, Any, None], receive: Receive) -> bool:
-    """Runs `sending`, and cancels it if the client disconnects. Returns whether it finished."""
+    """Runs `sending`, and returns True when it finishes. If the client leaves first, cancels it and returns False."""
     send_task = asyncio.create_task(sending)
     disconnect = asyncio.ensure_future(receive())  # the body has been read, so only a disconnect can arrive
     try:
@@ -103,7 +107,8 @@ async def _send_response(batches: OutputBatches, formatter: OutputFormatter, sen
     """Waits for every sequence to finish, and sends one JSON response."""
     outputs = await collect_outputs(batches)
     num_tokens = formatter.usage.prompt_tokens + sum(len(output.token_ids) for output in outputs)
-    if num_tokens > _MAX_TOKENS_ON_LOOP or any(output.likelihoods for output in outputs):  # it may be megabytes
+    may_be_large = num_tokens > _MAX_TOKENS_ON_LOOP or any(output.likelihoods for output in outputs)
+    if may_be_large:
         response = await asyncio.to_thread(_encode_response, formatter, outputs)
     else:
         response = _encode_response(formatter, outputs)

@@ -43,8 +43,8 @@ class RequestStats:
     status: int | None = None  # None if the client left before the response began
     error: str | None = None  # the error's code, since its message may quote the request
     param: str | None = None  # the field at fault
-    abandoned: bool = False
-    ttft_s: float | None = None
+    abandoned: bool = False  # the client left, or was cut off, before the answer ended
+    ttft_s: float | None = None  # the time to the first token, which only a stream has
     usage: TokenUsage | None = None  # set once the engine has admitted the request
 
     def elapsed_s(self) -> float:
@@ -66,7 +66,10 @@ def error_response(scope: Scope, error: ErrorInfo) -> Response:
 
 
 def choose_request_id(header: str | None) -> str:
-    """Returns the client's or proxy's `X-Request-Id`, so that their logs can be joined with ours, or else a new id."""
+    """Returns the `X-Request-Id` that was sent, so that a proxy's log can be joined with ours.
+
+    Returns a new id if the header is missing or malformed.
+    """
     if header and _VALID_REQUEST_ID.fullmatch(header):
         return header
     return f"req_{secrets.token_hex(12)}"

@@ -15,7 +15,8 @@ from pipeline.serve.options import CACHE_OWNER_FIELDS, STRUCTURED_OUTPUT_FIELDS
 
 Json = dict[str, Any]
 
-# Labels, and hints about billing, storage, speed and style. Their values cannot change the answer.
+# Fields that are dropped, and not refused, on a route whose body does not declare them. They cannot change that route's
+# answer: most are labels, or hints about billing, storage, speed and style.
 _IGNORED_FIELDS = frozenset(
     {
         "client_metadata",
@@ -30,12 +31,12 @@ _IGNORED_FIELDS = frozenset(
         *CACHE_OWNER_FIELDS,
     }
 )
-_MAX_ENTRIES = 2**16  # keys in an object such as logit_bias, or objects in a list such as messages
+_MAX_ENTRIES = 2**16  # the most keys in an object such as logit_bias, or items in a list such as messages
 _MAX_STOP_TOKEN_IDS = 1024
 _MAX_QUOTED_NAME_CHARS = 64
 _MAX_VALIDATION_MESSAGE_CHARS = 300
 _LIST_OF_OBJECTS = re.compile(rb"\[\s*\{")
-# The end of a msgspec error, such as "unknown field `usage` - at `$.stream_options`".
+# Matches the end of a msgspec error, such as "unknown field `usage` - at `$.stream_options`".
 _ERROR_LOCATION = re.compile(r"(?:field `(?P<name>[^`]*)`)?(?: - at `(?:key` in `)?\$\.?(?P<path>[^`]*)`)?$")
 
 
@@ -58,7 +59,11 @@ class RequestBody(StrictStruct, kw_only=True):
     model: str | None = None
 
     def is_cheap_to_prepare(self) -> bool:
-        """Returns whether the work of preparing the request is bounded by its size. Compiling a schema is not."""
+        """Returns whether a small body of this request is quick enough to prepare on the event loop.
+
+        The default is False. A route overrides this to allow a request with one sequence and no schema, grammar or
+        tools.
+        """
         return False
 
 
@@ -98,7 +103,11 @@ class GenerationBody(RequestBody, kw_only=True):
     guided_grammar: str | None = None
 
     def sampling_params(self) -> Json:
-        """Returns the parameters that the client gave, in the form that `RequestPreprocessor.prepare` takes."""
+        """Returns the parameters that the client gave, in the form that `RequestPreprocessor.prepare` takes.
+
+        `top_k=-1` becomes 0, and `top_p=0` becomes `top_k=1`. Raises BadRequest if a structured-output field is not
+        valid.
+        """
         params = {name: getattr(self, name) for name in GenerationBody.__struct_fields__ if name != "model"}
         params = _drop_nulls(params)
         if self.top_k == -1:  # vLLM's value for "all tokens"
@@ -140,7 +149,7 @@ T = TypeVar("T")
 def parse_body(data: bytes, body_type: type[BodyT]) -> BodyT:
     """Returns a JSON body as a typed request, in which a null counts as a missing field.
 
-    Raises BadRequest if the body is not valid, or has a parameter that is not supported.
+    Ignorable fields are dropped. Raises BadRequest if the body is not valid, or has a parameter that is not supported.
     """
     try:
         _check_entry_counts(data)
@@ -173,9 +182,10 @@ def convert_field(value: Any, struct_type: type[T], field: str = "") -> T:
 
 
 def add_response_format(params: Json, response_format: Json, field: str) -> None:
-    """Adds to `params`, under `field`, the schema that an output format asks for.
+    """Sets `params[field]` to the JSON schema that an output format asks for.
 
-    The type `text` adds None, which turns off the server's default schema. It yields to a structured-output field.
+    The type `text` sets None, which turns off the server's default schema. It sets nothing if `params` already has a
+    structured-output field, such as `guided_json`. Raises BadRequest if the format is not valid.
     """
     schema = _schema_of_format(response_format, field)
     if schema is not None or params.keys().isdisjoint(STRUCTURED_OUTPUT_FIELDS):
@@ -183,7 +193,7 @@ def add_response_format(params: Json, response_format: Json, field: str) -> None
 
 
 def _schema_of_format(response_format: Json, field: str) -> Json | None:
-    """Returns the JSON schema that an output format asks for, or None for free text."""
+    """Returns the JSON schema that an output format asks for, or None for free text. Raises BadRequest if invalid."""
     parsed = convert_field(response_format, _ResponseFormat, field)
     schema = (parsed.json_schema or parsed).schema
     if parsed.type == "json_schema" and schema is None:
@@ -197,9 +207,10 @@ def _schema_of_format(response_format: Json, field: str) -> Json | None:
 
 
 def _check_entry_counts(data: bytes) -> None:
-    """Raises BadRequest if a field has too many keys or objects.
+    """Raises BadRequest if a top-level field is an object with too many keys, or too long a list of objects.
 
-    The count comes before they are decoded, because building 400,000 keys or 140,000 dicts holds the GIL for 0.2 s.
+    Keys are estimated from the raw bytes, nested ones included. The count comes before decoding, because building
+    400,000 keys or 140,000 dicts holds the GIL for 0.2 s. Raises msgspec.DecodeError if the body is not a JSON object.
     """
     for name, raw in msgspec.json.decode(data, type=dict[str, msgspec.Raw]).items():
         value = bytes(raw)
@@ -207,7 +218,7 @@ def _check_entry_counts(data: bytes) -> None:
             num_entries = len(msgspec.json.decode(value, type=list[msgspec.Raw]))
             unit = "items"
         elif value.startswith(b"{"):
-            num_entries = value.count(b'":')
+            num_entries = value.count(b'":')  # a key's closing quote and its colon
             unit = "keys"
         else:
             continue

@@ -44,6 +44,7 @@ class _OutputConstraint(NamedTuple):
 def resolve_structured_outputs(params: Mapping[str, Any]) -> dict[str, Any]:
     """Returns a request's parameters, with its structured-output field resolved to a JSON schema or a Lark grammar.
 
+    A schema is stored under the field's own name. A grammar is stored under `grammar`, and the field becomes None.
     Raises BadRequest if the request has more than one such field, or if the grammar is not valid.
     """
     resolved = dict(params)
@@ -88,7 +89,10 @@ def _only_constraint(structured_outputs: StructuredOutputs) -> _OutputConstraint
 
 
 def _to_lark(constraint: _OutputConstraint) -> str:
-    """Returns a list of choices, a regex, or a GBNF or Lark grammar, as a Lark grammar."""
+    """Returns a list of choices, a regex, or a GBNF or Lark grammar, as a Lark grammar.
+
+    Raises BadRequest if the constraint is too large, or is a grammar that cannot be parsed.
+    """
     field, kind, value = constraint
     text = json.dumps(value) if kind == "choice" else value
     if len(text.encode()) > MAX_BYTES:

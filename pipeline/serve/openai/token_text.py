@@ -27,7 +27,10 @@ class TokenRenderer:
         return self._tokenizer.token(token_id)
 
     def utf8_bytes(self, token_id: int, *, starts_text: bool = False) -> bytes | None:
-        """Returns the bytes that a token adds to a text, which may be part of a character. A special token has None."""
+        """Returns the bytes that a token adds to a text, even part of a character, or None for a special token.
+
+        `starts_text` says that the token is the first of the text, where a tokenizer may drop its leading space.
+        """
         text = self._decode(token_id)
         if not text:
             return None

@@ -43,10 +43,10 @@ class TokenizerRoutes:
         self._log_file = log_dir / "tokenizer.log"
 
     def tokenize(self, body: TokenizeBody) -> Response:
-        """Returns the text's token ids.
+        """Returns the response with the text's token ids as `tokens`, and their `count`.
 
-        A large text is tokenized in a child process. That takes 400 times the text's size in memory, and freeing so
-        much would stall this process.
+        A large text is tokenized in a child process, and a 500 is raised if the child fails. Tokenizing takes 400 times
+        the text's size in memory, and freeing so much would stall this process.
         """
         if len(body.prompt.encode()) < LARGE_BODY_BYTES:
             return json_response(_tokenize(self._tokenizer, body.prompt, body.add_special_tokens))
@@ -54,19 +54,19 @@ class TokenizerRoutes:
         arguments = (self._tokenizer_files, body.prompt, body.add_special_tokens)
         try:
             with SubprocessCall(
-                f"{__name__}:_tokenize_in_child", arguments, "The tokenizer", self._log_file, {}
+                f"{__name__}:_tokenize_in_child", arguments, name="The tokenizer", log=self._log_file, env={}
             ) as child:
                 return json_response(msgspec.Raw(child.recv()))
         except Failed:
             raise HTTPException(500, "The tokenizer failed, or ran out of memory. Send a shorter text.") from None
 
     def detokenize(self, body: DetokenizeBody) -> Response:
-        """Returns the text of the token ids. Raises BadRequest if one is outside the vocabulary."""
+        """Returns the response with the text as `prompt`. Raises BadRequest if an id is outside the vocabulary."""
         self._preprocessor.check_token_ids(body.tokens)
         return json_response({"prompt": self._tokenizer.decode(body.tokens)})
 
     def describe_tokenizer(self) -> Response:
-        """Returns the special tokens and the chat template, which lm-eval reads."""
+        """Returns the response with `bos_token`, `eos_token` and `chat_template`, which lm-eval reads."""
         template = self._tokenizer.templates.get(DEFAULT)
         return json_response(
             {

@@ -37,5 +37,6 @@ def start_relay(folder: Path, triton: Any) -> socket.socket:
 
 
 async def _run_relay(relay: Relay, sock: socket.socket) -> None:
+    """Answers the text model's requests on the socket until the model closes its end."""
     reader, writer = await asyncio.open_unix_connection(sock=sock, limit=MAX_LINE_BYTES)
     await relay.handle_connection(reader, writer)

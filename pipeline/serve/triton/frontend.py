@@ -48,7 +48,7 @@ _EXIT_TIMEOUT_S = 2 * _FLUSH_TIMEOUT_S
 _READY_POLL_S = 0.2
 _MAX_QUOTED_CHARS = 300
 _LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-_PEER_CREDENTIALS = struct.Struct("iII")  # pid, uid and gid
+_PEER_CREDENTIALS = struct.Struct("iII")  # the layout of SO_PEERCRED: pid, uid and gid
 
 
 class TritonFrontend:
@@ -64,6 +64,7 @@ class TritonFrontend:
         api_key: str | None,
         engine: AsyncEngine | None,
     ) -> None:
+        """Writes the model repository into the record's folder, unless `serve.repository` gives one."""
         self._plan = plan
         self._settings = settings
         self._tritonserver = tritonserver
@@ -106,7 +107,7 @@ class TritonFrontend:
         return self._describe_addresses()
 
     def failure(self) -> Failed | None:
-        """Returns an error if Triton has exited, or its text model has disconnected, without being asked to."""
+        """Returns an error if Triton has exited or lost its text model without being told to stop, or else None."""
         if not self._triton or self._is_stopping:
             return None
         error = self._triton.exit_error()
@@ -115,7 +116,7 @@ class TritonFrontend:
         return error
 
     async def drain(self) -> None:
-        """Waits for the requests in flight. In leader mode Triton does that itself, as it stops."""
+        """Refuses new requests and waits for those in flight. In leader mode this stops Triton, which does both."""
         if self._relay:
             await self._relay.drain()
         else:
@@ -152,7 +153,10 @@ class TritonFrontend:
         return name
 
     async def _handle_model(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """Passes a text model's connection to the relay, after checking its uid: abstract sockets have no mode."""
+        """Passes a text model's connection to the relay and, when that connection ends, marks the model as lost.
+
+        A connection from another user is closed at once, since an abstract socket has no file permissions.
+        """
         sock = writer.get_extra_info("socket")
         credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size)
         _, peer_uid, _ = _PEER_CREDENTIALS.unpack(credentials)
@@ -169,7 +173,11 @@ class TritonFrontend:
             await self._triton.stop(under_mpirun=self._is_leader_mode)
 
     async def _wait_until_answering(self, triton: TritonProcess) -> None:
-        """Waits until Triton generates a token, since a model can be READY and yet unable to. Raises Failed if not."""
+        """Waits until Triton answers a request for one token, since a model can be READY and yet unable to generate.
+
+        Raises Failed on a timeout, or if the answer is an error. While waiting, it records Triton's descendants and, in
+        leader mode, confines mpirun's listening sockets to loopback.
+        """
         timeout_s = self._plan.launch.stall_timeout_s
         try:
             async with asyncio.timeout(timeout_s):
@@ -183,7 +191,8 @@ class TritonFrontend:
         triton.remember_descendants()
 
         # Very tight limits refuse even this prompt, which also shows that the request reached the relay.
-        if "text_output" not in response and CONTEXT_OVERFLOW_PHRASE not in response:
+        has_reached_relay = "text_output" in response or CONTEXT_OVERFLOW_PHRASE in response
+        if not has_reached_relay:
             raise triton.failure(
                 f"started, but cannot answer: {response[:_MAX_QUOTED_CHARS]}\n"
                 "Its Python backend may need numpy 1. `pipeline install-triton` makes a copy that has it."
@@ -203,7 +212,7 @@ class TritonFrontend:
         return None
 
     def _describe_addresses(self) -> dict[str, str]:
-        """Returns the addresses that clients connect to, and the models that they call."""
+        """Returns the addresses under `url`, `grpc` and, if enabled, `metrics`, and the models' names under `model`."""
         addresses = {name: format_address(self._ports.host, port) for name, port in self._ports.numbers.items()}
         where = {"url": f"http://{addresses['port']}", "grpc": addresses["grpc_port"]}
         if "metrics_port" in addresses:

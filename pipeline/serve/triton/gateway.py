@@ -33,7 +33,7 @@ _BLOCK_BYTES = 2**16
 _LISTEN_BACKLOG = 1024
 _LINGER_S = 2  # time for a client to finish sending a refused request, or to read the end of a response
 
-# Copies what a client sends to Triton.
+# A function that copies what a client sends to Triton.
 _Forwarder = Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]
 
 
@@ -56,7 +56,7 @@ class _RequestHead:
     """The request line and the headers of an HTTP request."""
 
     request_line: str
-    headers: dict[str, str]  # by lower-case name
+    headers: dict[str, str]  # each header's value, by its name in lower case
 
     @property
     def is_chunked(self) -> bool:
@@ -131,7 +131,10 @@ class Gateway:
                 await _copy_exactly(client, triton, head.content_length)
 
     def _check_allowed(self, head: _RequestHead) -> None:
-        """Raises a 403 if the request lacks the API key or, without a key, comes from a web page."""
+        """Raises a 403 if the request lacks the API key or, without a key, comes from a web page.
+
+        A health check is always allowed.
+        """
         if head.is_health_check:
             return
         if self._api_key:
@@ -226,7 +229,10 @@ async def _copy_exactly(reader: asyncio.StreamReader, writer: asyncio.StreamWrit
 
 
 async def _copy_chunks(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    """Copies a chunked body. It writes the framing itself, so that no extension or trailer reaches Triton."""
+    """Copies a chunked body. It writes the framing itself, so that no extension or trailer reaches Triton.
+
+    Raises a 400 if a chunk has no size.
+    """
     while True:
         size_line = await reader.readuntil(b"\r\n")
         match = _CHUNK_SIZE.match(size_line)

@@ -20,7 +20,7 @@ TRITON_VERSION = "2.51.0"
 _PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 _MAX_PYTHON_VERSION = (3, 13)
 _MIN_GLIBC_VERSION = (2, 35)
-_NUM_OUTPUT_LINES = 6  # quoted from a command that fails
+_NUM_OUTPUT_LINES = 6  # how many lines of a failed command's output are quoted
 
 _WRAPPER_SCRIPT = """\
 #!/bin/sh

@@ -52,7 +52,7 @@ def server_arguments(
 
 
 def input_limit_arguments(tritonserver: str, max_body_mib: float) -> list[str]:
-    """Returns the flag that sets Triton's limit on a request's size, if its --help lists that flag.
+    """Returns the flag that limits a request's size, or an empty list if `tritonserver --help` does not list it.
 
     An older Triton would refuse the flag. Without the flag, a newer one has a limit of 64 MiB, whatever ours is.
     """
@@ -68,7 +68,7 @@ def input_limit_arguments(tritonserver: str, max_body_mib: float) -> list[str]:
 
 
 def rank_arguments(arguments: Sequence[str], rank: int, shm_prefix: str) -> list[str]:
-    """Returns the arguments of one rank's tritonserver in leader mode. Only rank 0 ever listens."""
+    """Returns the arguments of one rank's tritonserver in leader mode. Ranks above 0 load only the engine's model."""
     own_arguments = [*arguments, shm_argument(f"{shm_prefix}{rank}_")]
     if rank > 0:
         own_arguments += _FOLLOWER_FLAGS
@@ -86,7 +86,10 @@ def leader_command(tritonserver: str, arguments: Sequence[str], world_size: int,
 
 
 def find_mpirun() -> str | None:
-    """Returns the path of Open MPI's mpirun, which TensorRT-LLM needs. An MPICH wheel may have taken the plain name."""
+    """Returns the path of `mpirun.openmpi`, or else of any `mpirun`, or None if neither is on PATH.
+
+    TensorRT-LLM needs Open MPI, and an MPICH wheel may have taken the plain name.
+    """
     return shutil.which("mpirun.openmpi") or shutil.which("mpirun")
 
 
@@ -110,7 +113,7 @@ class TritonProcess(ChildProcess):
         self._descendants: set[psutil.Process] = set()
 
     def remember_descendants(self) -> None:
-        """Records the current descendants. Once the process has died, those in other groups cannot be found."""
+        """Records the current descendants for `close` to kill. They cannot all be found once the process has died."""
         with suppress(psutil.Error):
             self._descendants |= set(self._root.children(recursive=True))
 
@@ -121,15 +124,15 @@ class TritonProcess(ChildProcess):
             return None
         return self.failure(f"exited with status {status}.")
 
-    def failure(self, how: str) -> Failed:
-        """Returns an error that quotes the error lines of Triton's log, or else the end of the log."""
+    def failure(self, what_happened: str) -> Failed:
+        """Returns an error that says what happened, and quotes the error lines of Triton's log, or else its end."""
         lines = self.output()
         error_lines = [line for line in lines if "UNAVAILABLE" in line or line.startswith("error")]
         if error_lines:
             quoted = [line.strip("| ")[:_MAX_ERROR_LINE_CHARS] for line in error_lines[:_MAX_ERROR_LINES]]
         else:
             quoted = lines[-_NUM_TAIL_LINES:]
-        return super().failure("\n".join([how, *quoted]))
+        return super().failure("\n".join([what_happened, *quoted]))
 
     async def stop(self, *, under_mpirun: bool) -> None:
         """Sends Triton SIGTERM and waits for it to exit.

@@ -31,7 +31,7 @@ class _ModelConnection:
 
     def __init__(self, writer: asyncio.StreamWriter) -> None:
         self._writer = writer
-        self.tasks: dict[int, asyncio.Task[None]] = {}  # by request id
+        self.tasks: dict[int, asyncio.Task[None]] = {}  # the task of each unfinished request, by the request's id
 
     def send(self, message: _Json) -> None:
         """Sends a message to the text model, or drops the message if the model has disconnected."""
@@ -49,7 +49,7 @@ class Relay:
         self._engine = engine
         self._chat = chat
         self._max_body_mib = max_body_mib
-        self._in_flight: set[asyncio.Task[None]] = set()  # of all connections
+        self._in_flight: set[asyncio.Task[None]] = set()  # the unfinished requests of all connections
         self._is_draining = False
 
     async def handle_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -80,7 +80,7 @@ class Relay:
         task.add_done_callback(partial(self._finish_request, connection, message["id"]))
 
     def _finish_request(self, connection: _ModelConnection, request_id: int, task: asyncio.Task[None]) -> None:
-        """Forgets a request whose task has ended. A cancelled request still needs a final response."""
+        """Forgets a request whose task has ended and, if it was cancelled, sends its final response."""
         del connection.tasks[request_id]
         self._in_flight.remove(task)
         if task.cancelled():

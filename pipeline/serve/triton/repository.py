@@ -19,7 +19,7 @@ from pipeline.store.files import read_versioned, to_json
 # These two are side by side in the folder that Triton is started in.
 MODELS_DIR = "models"
 ENGINE_DIR = "engine"
-VERSION_DIR = "1"  # inside each model's folder
+VERSION_DIR = "1"  # the version folder inside each model's folder
 
 TEXT_MODEL = "ensemble"
 UNARY_MODEL = "ensemble_unary"  # the text model again, because Triton's plain `infer` refuses a model that can stream
@@ -27,7 +27,7 @@ ENGINE_MODEL = "tensorrt_llm"
 SETTINGS_FILE = "terms.json"
 _SETTINGS_VERSION = 1
 
-# Of each model's inputs, this many at the start are required.
+# How many inputs, at the start of each model's list, are required.
 _NUM_REQUIRED_TEXT_INPUTS = 1
 _NUM_REQUIRED_ENGINE_INPUTS = 3
 
@@ -45,6 +45,7 @@ class TextModelSettings(Frozen, frozen=True):
 
 
 def read_text_model_settings(version_dir: Path) -> TextModelSettings:
+    """Returns the contents of terms.json. Raises Refused if the file is missing, unreadable or of a newer format."""
     return read_versioned(version_dir / SETTINGS_FILE, TextModelSettings, _SETTINGS_VERSION)
 
 
@@ -59,7 +60,10 @@ def applies_chat_template(plan: Plan) -> bool:
 
 
 def write_repository(plan: Plan, settings: ServeSettings, models_dir: Path) -> None:
-    """Writes the two text models and, in leader mode, the model that holds the engine."""
+    """Writes the two text models and, in leader mode, the model that holds the engine.
+
+    In leader mode each text model also gets terms.json and the tokenizer's files.
+    """
     native_backend = native_triton_backend(plan)
     for name in (TEXT_MODEL, UNARY_MODEL):
         version_dir = _write_text_model(models_dir / name, plan, decoupled=name == TEXT_MODEL)

@@ -14,13 +14,13 @@ from pipeline.serve.options import CACHE_OWNER_FIELDS
 from pipeline.serve.preprocessing import RequestPreprocessor
 from pipeline.spec.work import GenerateRequest, PromptRow
 
-TensorRows = Mapping[str, list[list[Any]]]  # by the tensor's name, with a row for each prompt
+TensorRows = Mapping[str, list[list[Any]]]  # each tensor's rows, one for each prompt, by the tensor's name
 _PromptInputs = Mapping[str, list[Any]]  # one prompt's row of each tensor
 
 _DEFAULT_PAD_ID = -1
 _GUIDE_TYPE = "guided_decoding_guide_type"
 _GUIDE = "guided_decoding_guide"
-# A native Triton backend may lack these.
+# The inputs that a native Triton backend may lack.
 _OPTIONAL_IN_NATIVE_BACKENDS = ("frequency_penalty", "presence_penalty", "min_p")
 
 # These go to the preprocessor under their own names.
@@ -72,7 +72,7 @@ def prepare_requests(inputs: TensorRows, preprocessor: RequestPreprocessor, chat
         row = dict(zip(inputs, rows, strict=True))
         _check_supported(row, preprocessor)
         params = _sampling_params(row)
-        request = preprocessor.prepare(_prompt(row, chat), params, chat=chat)
+        request = preprocessor.prepare(_prompt_row(row, chat), params, chat=chat)
         requests.append(replace(request, stream=row.get("stream") == [True]))
     return requests
 
@@ -130,7 +130,10 @@ def _sampling_params(row: _PromptInputs) -> dict[str, Any]:
 
 
 def _json_schema(row: _PromptInputs) -> Any:
-    """Returns the schema that the guided decoding inputs ask for, or None if they are empty."""
+    """Returns the schema that the guided decoding inputs ask for, or None if they are empty.
+
+    Raises Refused if the type and the guide do not go together.
+    """
     guide_type = _scalar(row, _GUIDE_TYPE)
     guide = _scalar(row, _GUIDE)
     if not guide_type and not guide:
@@ -142,8 +145,11 @@ def _json_schema(row: _PromptInputs) -> Any:
     raise Refused(f"{_GUIDE_TYPE} takes json, or json_schema with the schema as {_GUIDE}. Give one of those.")
 
 
-def _prompt(row: _PromptInputs, chat: bool) -> PromptRow:
-    """Returns `text_input` with its `chat_template_kwargs`."""
+def _prompt_row(row: _PromptInputs, chat: bool) -> PromptRow:
+    """Returns `text_input` with its `chat_template_kwargs`.
+
+    Raises Refused if those arguments are not a JSON object, or are given to a server that applies no chat template.
+    """
     try:
         template_args = read_json(
             _scalar(row, "chat_template_kwargs") or {}, dict, "a value", "for chat_template_kwargs"

@@ -9,7 +9,10 @@ from pipeline.serve.openai.responses.request import ResponseBody
 
 
 def prepare_response(model: ServedModel, body: ResponseBody) -> PreparedRequest:
-    """Returns the engine's one request for the assistant's next turn, and its formatter."""
+    """Returns the engine's one request for the assistant's next turn, and its formatter.
+
+    Raises Refused if the request cannot be met, and ServerBusy if the server is full.
+    """
     model.engine.check_capacity(1)
     turn = prepare_turn(body.to_conversation(), model.engine.preprocessor)
     request = replace(turn.request, stream=body.stream)

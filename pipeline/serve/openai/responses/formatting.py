@@ -110,7 +110,10 @@ class ResponseFormatter(OutputFormatter):
         return self._take_events()
 
     def _add_output(self, output: SequenceOutput) -> None:
-        """Parses an output's text into the items, and closes the last item if the sequence has finished."""
+        """Counts an output's tokens, parses its text into the items, and queues their events.
+
+        If the sequence has finished, this also sets the response's status and closes the last item.
+        """
         self._add_to_usage(output)
         for event in self._parser.read(output.text, output.finish_reason):
             self._add_parser_event(event)
@@ -134,7 +137,7 @@ class ResponseFormatter(OutputFormatter):
                 self._append_text("message", event.text)
 
     def _function_name_fields(self, name: str) -> dict[str, str]:
-        """Returns the fields that tell the client which of its functions the model called."""
+        """Returns the `name` of the function that the model called, with its `namespace` if it has one."""
         tool = self._tools.get(name)
         if tool and tool.namespace:
             return {"name": tool.short_name, "namespace": tool.namespace}

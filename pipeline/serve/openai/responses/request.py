@@ -60,7 +60,7 @@ class ResponseBody(GenerationBody, kw_only=True):
     chat_template_kwargs: Json = msgspec.field(default_factory=dict)
     stream: bool = False
     stream_options: StreamOptions | None = None
-    metadata: Json = msgspec.field(default_factory=dict)  # only repeated in the response
+    metadata: Json = msgspec.field(default_factory=dict)  # this is only repeated in the response
     include: list[str] = msgspec.field(default_factory=list)
     max_tool_calls: int | None = None  # limits only the tools that a server runs itself, and we run none
     previous_response_id: Any = None
@@ -100,7 +100,7 @@ class ResponseBody(GenerationBody, kw_only=True):
             raise unsupported_parameter("include", message)
 
     def _to_messages(self) -> list[Json]:
-        """Returns `instructions` and `input` as chat messages."""
+        """Returns `instructions` and `input` as chat messages. Raises BadRequest if `input` is empty or not valid."""
         if not self.input:
             raise BadRequest("input is missing or empty. Give a text, or a list of items.", param="input")
 
@@ -153,12 +153,16 @@ class _ReasoningItem(msgspec.Struct):
 
 
 def _append_item(messages: list[Json], item: Json, field: str) -> None:
-    """Adds one input item to the chat. The assistant's consecutive reasoning, text and calls join in one message."""
+    """Adds one input item to the chat. The assistant's consecutive reasoning, text and calls join in one message.
+
+    Raises BadRequest, about `field`, if the item is malformed or its type is not supported.
+    """
     match item.get("type") or "message":
         case "message":
             message = convert_field(item, _MessageItem, field)
             if message.role == "assistant":
-                _open_assistant_message(messages, unless_it_has=("content",))["content"] = message.content
+                assistant = _open_assistant_message(messages, unless_it_has=("content",))
+                assistant["content"] = message.content
             else:
                 messages.append({"role": message.role, "content": message.content})
 
@@ -166,7 +170,9 @@ def _append_item(messages: list[Json], item: Json, field: str) -> None:
             reasoning = convert_field(item, _ReasoningItem, field)
             text = "\n".join(part.text for part in reasoning.content or reasoning.summary or ())
             if text:
-                assistant = _open_assistant_message(messages, ("reasoning_content", "content", "tool_calls"))
+                assistant = _open_assistant_message(
+                    messages, unless_it_has=("reasoning_content", "content", "tool_calls")
+                )
                 assistant["reasoning_content"] = text
 
         case "function_call":
@@ -191,7 +197,10 @@ def _append_item(messages: list[Json], item: Json, field: str) -> None:
 
 
 def _open_assistant_message(messages: list[Json], unless_it_has: tuple[str, ...] = ()) -> Json:
-    """Returns the last message if it is the assistant's and has none of the given fields, or else appends a new one."""
+    """Returns the assistant message to add to, which is the last of `messages`.
+
+    A new one is appended first if the last message is not the assistant's, or has a field in `unless_it_has`.
+    """
     is_open = messages and messages[-1]["role"] == "assistant" and messages[-1].keys().isdisjoint(unless_it_has)
     if not is_open:
         messages.append({"role": "assistant"})
