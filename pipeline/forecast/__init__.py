@@ -45,8 +45,8 @@ class Deployment(NamedTuple):
     engine: EngineSpec
     device: Device
     replicas: int
-    threads: int  # of each rank
-    kv_cache_tokens: int | None = None  # in a replica's pool, where the KV cache is paged
+    threads: int  # the threads of each rank
+    kv_cache_tokens: int | None = None  # the size of a replica's paged KV pool; None if we size no pool
 
 
 class _ForecastBasis(NamedTuple):
@@ -61,7 +61,8 @@ class _ForecastBasis(NamedTuple):
 class Forecaster:
     """Forecasts the speed of the deployments that one plan considers.
 
-    A CPU is probed only if the forecast `is_wanted`, or if the forecast decides what is built.
+    A CPU is probed only if the forecast decides what is built, or if it `is_wanted` and the speed check runs on this
+    machine. Otherwise only an earlier probe is used.
     """
 
     def __init__(self, config: Config, *, is_wanted: bool) -> None:
@@ -78,11 +79,14 @@ class Forecaster:
         self._may_probe = decides_engine or (is_wanted and is_timed_here)
 
         # A bound on a tail needs a replica that keeps up at the slow end of the range, so the batch allows for that.
-        bounds_a_tail = any(metric.endswith(("_p90_ms", "_p99_ms")) for metric in settings.select.max or ())
-        self._headroom = EXTRAPOLATED_SPREAD if bounds_a_tail else USUAL_SPREAD
+        has_tail_bound = any(metric.endswith(("_p90_ms", "_p99_ms")) for metric in settings.select.max or ())
+        self._headroom = EXTRAPOLATED_SPREAD if has_tail_bound else USUAL_SPREAD
 
     def max_running(self, deployment: Deployment, load: Load, batch: int | None = None) -> int:
-        """Returns how many requests run at once in a replica: its batch, or as many as a paged KV cache holds."""
+        """Returns how many requests run at once in a replica: its batch size, or fewer if the KV pool holds fewer.
+
+        `batch` replaces the engine's own batch size.
+        """
         batch = batch or deployment.engine.limits.max_batch_size
         if deployment.kv_cache_tokens:
             return _whole_requests(deployment.kv_cache_tokens / self._tokens_per_request(load), batch)
@@ -91,7 +95,10 @@ class Forecaster:
         return batch
 
     def _max_running_in_free_memory(self, deployment: Deployment, load: Load, batch: int) -> int:
-        """Returns how many of a batch's requests a pool of TensorRT-LLM's size holds. All, if the memory is unknown."""
+        """Returns how many requests, from 1 to `batch`, fit in a KV pool of the size that TensorRT-LLM would take.
+
+        Returns `batch` if the device's memory is not known.
+        """
         memory = deployment.device.memory
         if not memory:
             return batch
@@ -114,7 +121,7 @@ class Forecaster:
         def throughput(running: int) -> float:
             return basis.model.at_batch_size(load, running).tokens_per_s
 
-        largest = self.max_running(deployment, load, _MAX_BATCH_SIZE)
+        largest = self.max_running(deployment, load, batch=_MAX_BATCH_SIZE)
         offered = load.arrival_rate / deployment.replicas * load.output_len
         target = min(self._headroom * offered, _SATURATION * throughput(largest))
         mean_running = 1 + bisect_left(range(1, largest), target, key=throughput)
@@ -138,7 +145,8 @@ class Forecaster:
         spread = EXTRAPOLATED_SPREAD if extrapolations else USUAL_SPREAD
 
         is_one_batch = load.concurrency is not None and self._settings.evaluate.requests == load.concurrency
-        traffic = Traffic(load, deployment.replicas, self.max_running(deployment, load), is_scenario and is_one_batch)
+        max_running = self.max_running(deployment, load)
+        traffic = Traffic(load, deployment.replicas, max_running, one_burst=is_scenario and is_one_batch)
         limit_max_running = self._max_running_in_free_memory(deployment, load, traffic.max_running)
         ranges = speed_ranges(basis.model, traffic, spread, limit_max_running)
 
@@ -200,6 +208,7 @@ class Forecaster:
         return basis._replace(model=replace(basis.model, calibration=calibration))
 
     def _calibration_samples(self) -> list[CalibrationSample]:
+        """Returns the samples of the runs in the output folder, which are read once for a whole sweep."""
         folder = absolute(self._settings.output_dir)
         return self._config.cached(("calibration", folder), lambda: read_calibration_samples(folder))
 
@@ -269,7 +278,7 @@ class Forecaster:
     def _probe_results(self, engine: EngineSpec, threads: int) -> list[Probed] | None:
         """Returns the times of the overheads, the layers' kernel and the head's, or None if they cannot be had.
 
-        A probe that fails adds a note, and is not tried again.
+        A probe that fails adds a note, and is not tried again. This may run the probe in a child process.
         """
         probe = get_backend(engine.backend).runner.cpu_probe
         if not probe:
@@ -297,7 +306,7 @@ def _whole_requests(requests: float, batch: int) -> int:
 
 
 def _gpu_extrapolations(deployment: Deployment, model: SpeedModel, gpu_name: str) -> list[str]:
-    """Returns what sets this deployment apart from all that its backend was timed on."""
+    """Returns a phrase for each way in which this deployment differs from all that its backend was timed on."""
     measured = model.profile.measured
     if not measured.gpus:
         return ["this backend, which nobody has measured"]
@@ -316,7 +325,7 @@ def _gpu_extrapolations(deployment: Deployment, model: SpeedModel, gpu_name: str
 
 
 def _subject(deployment: Deployment, model: SpeedModel, device_name: str) -> Subject:
-    """Returns what a run of this deployment must share with a later plan to calibrate it."""
+    """Returns the description of a deployment by which earlier runs are matched to a plan for calibration."""
     engine = deployment.engine
     placement = f"tp {engine.parallel.tp} × pp {engine.parallel.pp}"
     if not deployment.device.is_gpu:

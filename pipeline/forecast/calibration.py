@@ -30,7 +30,10 @@ class CalibrationSample(NamedTuple):
 
 
 def read_calibration_samples(output_dir: Path) -> list[CalibrationSample]:
-    """Returns a sample for each recent run that gives one, the newest first. Unreadable records are skipped."""
+    """Returns a sample for each recent run that gives one, the newest first.
+
+    Unreadable records are skipped, and so are sweep points that shared their cores with another.
+    """
     samples = []
     for run in islice(newest_runs(output_dir), _MAX_RUNS_READ):
         with suppress(Refused, OSError):
@@ -64,7 +67,10 @@ def _plausible_ratio(measured: float | None, expected: float | None) -> float | 
 
 
 def calibrate(samples: Sequence[CalibrationSample], subject: Subject, load: Load) -> Calibration:
-    """Returns the median ratios of the latest runs on this device and backend that are most like this plan."""
+    """Returns the median ratios of the latest runs on this device and backend that are most like this plan.
+
+    With no comparable run, the ratios are 1 and `runs` is 0.
+    """
     comparable = [sample for sample in samples if _is_comparable(sample.subject, subject)]
     closest = _most_similar(comparable, subject, load)
     if not closest:

@@ -33,7 +33,7 @@ class CpuSpeedModel(SpeedModel):
     # The seconds for each weight, at each of PROBED_ROWS.
     layer_kernel_s: Sequence[float]
     head_kernel_s: Sequence[float]
-    concurrent_ranks: int  # that compute at once, on the cores that were probed
+    concurrent_ranks: int  # the ranks that compute at once on the cores that were probed
 
     def device_time(self, tokens: float, rows: float, cached: float, pairs: float) -> StepTime:
         overheads = self.overheads
@@ -96,8 +96,8 @@ def probe_results(
 ) -> list[Probed] | None:
     """Returns this machine's measured overheads and then each kernel's times, or None if any is not known.
 
-    With `may_probe`, `function` measures in a child process whatever is not remembered. Raises Failed or OSError if
-    that probe does not run.
+    With `may_probe`, `function` measures whatever is missing or stale in a child process, and the results are stored
+    for later commands. Raises Failed or OSError if that probe does not run.
     """
     machine = (PROBE_VERSION, cpu_model_name(), host_cores(), threads, versions)
     wanted = (None, *kernels)  # None stands for the overheads

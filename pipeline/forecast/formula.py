@@ -15,7 +15,7 @@ from pipeline.spec.step_profile import TENSORRT_LLM, StepProfile
 
 # The prompts that are ahead of a new request, for each doubling of the batch. It is fitted with the GPU's constants.
 PROMPTS_AHEAD = 0.96
-_TAIL_SHARES = (0.1, 0.01)  # of requests, that take longer than p90 and p99
+_TAIL_SHARES = (0.1, 0.01)  # the shares of requests that take longer than p90 and than p99
 _STEPS_PER_REQUEST = 16  # the mean number of running requests is found to within 1/16
 _MAX_PREFILL_UTILIZATION = 0.95  # keeps the queue of prompts finite
 
@@ -56,7 +56,7 @@ class StepTime(NamedTuple):
 class _BatchSteps(NamedTuple):
     """The times of the steps that a batch of some size takes."""
 
-    prefill: StepTime  # of a prompt by itself
+    prefill: StepTime  # the step of one prompt by itself
     decode: StepTime
     stall_s: float  # what a new request's prompt adds to the time of the requests that are decoding
 
@@ -64,14 +64,14 @@ class _BatchSteps(NamedTuple):
 class ReplicaSpeeds(NamedTuple):
     """The latency and throughput of one replica."""
 
-    running: float  # requests at once
+    running: float  # the number of requests that run at once
     ttft_s: float
     tpot_s: float
-    latency_s: float  # of a whole request, once it is running
+    latency_s: float  # the time of a whole request, once it is running
     tokens_per_s: float
     prefill: StepTime
     decode: StepTime
-    ttft_tails_s: tuple[float, ...] = ()  # p90 and p99
+    ttft_tails_s: tuple[float, ...] = ()  # the p90 and the p99 of the time to the first token
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,9 +81,9 @@ class SpeedModel(ABC):
     sizes: ModelSizes
     layout: Layout
     beams: int = 1
-    sampled: bool = False  # requests have a temperature
+    sampled: bool = False  # whether requests have a temperature
     profile: StepProfile = TENSORRT_LLM
-    no_faster_than: "SpeedModel | None" = None  # whose step times are taken where they are longer
+    no_faster_than: "SpeedModel | None" = None  # another formula, whose step times are a floor for this one's
     prompts_ahead: float = PROMPTS_AHEAD
     calibration: Calibration = Calibration()  # noqa: RUF009 - it is frozen
 
@@ -99,9 +99,10 @@ class SpeedModel(ABC):
         return model_costs(self.sizes, self.layout.tp)
 
     def sum_over_layers(self, per_position: ByWindow, positions: float, queries: float) -> float:
-        """Returns a cost for each position, summed over the layers and the positions that so many queries attend to.
+        """Returns the sum over the layers of each one's cost per position, times the positions that it attends to.
 
-        Where the backend evicts what lies beyond a layer's window, a query attends to no more than the window.
+        `positions` is the total for all `queries`. Where the backend evicts what lies beyond a layer's window, a query
+        attends to no more than the window.
         """
         total = 0.0
         for window, cost in per_position.items():
@@ -156,7 +157,7 @@ class SpeedModel(ABC):
         if self.profile.mixes_prompts and other_requests > 0:
             # The prompts fill whole steps, so no decode step's reading of the weights hides their arithmetic.
             pairs = other_requests * self._prompt_pairs(load)
-            together = self._step_time(other_requests * load.input_len, 1, 0, pairs)
+            together = self._step_time(other_requests * load.input_len, rows=1, cached=0, pairs=pairs)
             other_prompts_s = max(other_prompts_s, self.calibration.prefill * together.seconds)
 
         latency_s = own_prompt_s + other_prompts_s + (load.output_len - 1) * decode_s
@@ -189,7 +190,7 @@ class SpeedModel(ABC):
         return speeds._replace(ttft_s=median_s, ttft_tails_s=tuple(tails))
 
     def _mean_running(self, load: Load, rate: float, max_running: int) -> float:
-        """Returns the size of the batch that a request finds. By Little's law, it has rate × latency others."""
+        """Returns the mean batch size that a request runs in: itself, and by Little's law rate × latency others."""
 
         def is_enough(steps: int) -> bool:
             others = steps / _STEPS_PER_REQUEST
@@ -204,14 +205,14 @@ class SpeedModel(ABC):
         return self.layout.pp if self.profile.overlaps_stages else 1
 
     def _batch_steps(self, load: Load, requests: float) -> _BatchSteps:
-        """Returns the times of the steps of a batch of so many requests."""
+        """Returns the times of the steps of a batch of so many requests, none shorter than in `no_faster_than`."""
         rows = requests * self.beams
         cached = self._cached_positions(load, requests)
         pairs = self._prompt_pairs(load)
 
         # A lone prompt has no earlier step that could hide the host's work.
-        prefill = self._step_time(load.input_len, 1, 0, pairs)._replace(overlapped=False)
-        decode = self._step_time(rows, rows, cached, 0)
+        prefill = self._step_time(load.input_len, rows=1, cached=0, pairs=pairs)._replace(overlapped=False)
+        decode = self._step_time(tokens=rows, rows=rows, cached=cached, pairs=0)
         if self.profile.mixes_prompts:
             stall_s = self._step_time(rows + load.input_len, rows, cached, pairs).seconds - decode.seconds
         else:
@@ -247,9 +248,10 @@ class SpeedModel(ABC):
         return StepTime(device.memory, device.compute, device.link, device.fixed, host_s, host.overlapped)
 
     def _first_token_s(self, speeds: ReplicaSpeeds, rate: float, tail_share: float | None = None) -> float:
-        """Returns the time from a place in the batch to the first token: the mean, or what `tail_share` exceed.
+        """Returns the seconds from getting a place in the batch to the first token, under arrivals of `rate` a second.
 
-        Prompts queue for one another, and for the decode step in progress if there is one.
+        That is the mean, or with `tail_share` the time that this share of requests exceeds. Prompts queue for one
+        another, and for the decode step in progress if there is one.
         """
         prefill_s = self.calibration.prefill * speeds.prefill.seconds
         chance_busy = min(rate * prefill_s / self._busy_stages, _MAX_PREFILL_UTILIZATION)

@@ -21,7 +21,7 @@ from pipeline.spec.sizes import dtype_bytes
 from pipeline.text import GIB
 
 _SCALE_BYTES_PER_WEIGHT = {"int4": 0.03, "fp4": 0.0625, "mxfp4": 0.03}
-_HALF_BYTES = dtype_bytes("float16")  # of activations, of the head, and of a dequantized weight
+_HALF_BYTES = dtype_bytes("float16")  # the size of an activation, a weight of the head, or a dequantized weight
 _LOGIT_BYTES = dtype_bytes("float32")
 # TensorRT-LLM's KV cache gets this share of the memory that the weights and a reserve leave.
 _POOL_SHARE = 0.9
@@ -32,10 +32,10 @@ _PRESET_MEMORY_TOLERANCE = 0.1
 class GpuRates(NamedTuple):
     """One GPU's rates by its specifications, in bytes and FLOPs a second."""
 
-    bandwidth: float
-    peak: float  # in 16 bits
-    product_peak: float  # in the type that the layers' weights are multiplied in
-    link: float
+    bandwidth: float  # the memory's bandwidth
+    peak: float  # the peak FLOPs in the compute dtype
+    product_peak: float  # the peak FLOPs in the type that the layers' weights are multiplied in
+    link: float  # the bandwidth between GPUs
     nvlink: bool
 
 
@@ -47,7 +47,7 @@ class GpuSpeedModel(SpeedModel):
     """The formula for a replica that has a GPU for each rank."""
 
     rates: GpuRates
-    bytes_per_weight: float  # in the layers, with the weight's share of a scale
+    bytes_per_weight: float  # the size of a weight in the layers, with its share of a scale
     bytes_per_kv_value: float
 
     def device_time(self, tokens: float, rows: float, cached: float, pairs: float) -> StepTime:
@@ -80,7 +80,8 @@ class GpuSpeedModel(SpeedModel):
         weight_bytes += _HALF_BYTES * (costs.head_weights + costs.idle_weights)
         pool_bytes = _POOL_SHARE * (memory - weight_bytes / self.layout.world_size - _RESERVED_BYTES)
 
-        request_bytes = self.bytes_per_kv_value * self.sum_over_layers(costs.rank_kv_values, tokens_per_request, 1)
+        kv_values = self.sum_over_layers(costs.rank_kv_values, tokens_per_request, queries=1)
+        request_bytes = self.bytes_per_kv_value * kv_values
         request_bytes += self.beams * costs.rank_state_bytes
         return pool_bytes * self.layout.pp / request_bytes
 
@@ -165,7 +166,8 @@ def gpu_rates(engine: EngineSpec, device: Device, gpu: HardwareSettings) -> GpuR
 
     within_a_host = engine.parallel.tp <= (device.ranks or engine.parallel.tp)
     nvlink = gpu.link == "nvlink" and within_a_host
-    return GpuRates(1e9 * (gpu.bandwidth_gb_s or 0), peak, product_peak, 1e9 * gpu.link_gb_s, nvlink)
+    bandwidth = 1e9 * (gpu.bandwidth_gb_s or 0)
+    return GpuRates(bandwidth, peak, product_peak, link=1e9 * gpu.link_gb_s, nvlink=nvlink)
 
 
 def _multiplies_in_fp8(engine: EngineSpec) -> bool:
@@ -178,7 +180,7 @@ def _multiplies_in_fp8(engine: EngineSpec) -> bool:
 
 
 def gpu_specifications(device: Device, stated: HardwareSettings) -> HardwareSettings | None:
-    """Returns the specifications that the user stated, or else those of the preset that matches the GPU, or None."""
+    """Returns `stated` if it has both a bandwidth and TFLOPS, or else the preset that matches the GPU, or None."""
     if stated.bandwidth_gb_s and stated.float16_tflops:
         return stated
     return next((preset for preset in _gpu_presets() if _matches(preset, device)), None)

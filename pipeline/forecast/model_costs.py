@@ -14,11 +14,11 @@ ByWindow = Mapping[int | None, int]  # a sum over the layers that have each slid
 
 
 class ExpertGroup(NamedTuple):
-    """The experts of all layers that have as many experts, and choose as many of them."""
+    """The experts of all the layers that have the same number of experts, and route a token to the same number."""
 
     num_experts: int
     experts_per_token: int
-    weights_per_expert: int  # summed over those layers
+    weights_per_expert: int  # one expert's weights, summed over those layers
 
     def expected_touched(self, tokens: float) -> float:
         """Returns how many distinct experts so many tokens are expected to choose in a layer."""
@@ -29,15 +29,15 @@ class ExpertGroup(NamedTuple):
 class ModelCosts(NamedTuple):
     """The totals that the time of a step depends on. Weights are counts for the whole model, not bytes."""
 
-    dense_weights: int  # that every token is computed with, apart from the head
+    dense_weights: int  # the weights that every token is computed with, apart from the head
     experts: tuple[ExpertGroup, ...]
     head_weights: int
     idle_weights: int  # the embedding and any encoder, which take memory but no time
     attention_width: ByWindow  # query heads × head size
-    state_bytes: int  # of one sequence
-    # These two are of the tensor parallel rank that holds the most, summed over all pipeline stages.
-    rank_kv_values: ByWindow  # of one token
-    rank_state_bytes: int  # of one sequence
+    state_bytes: int  # the recurrent state of one sequence
+    # These two are for the tensor parallel rank that holds the most, summed over all pipeline stages.
+    rank_kv_values: ByWindow  # the values that one token has in the KV cache
+    rank_state_bytes: int  # the recurrent state of one sequence
 
     @property
     def layer_weights(self) -> int:

@@ -12,7 +12,7 @@ _AUTO_LAYOUT = {"parallel.tp": "auto", "parallel.pp": "auto", "parallel.dp": "au
 
 
 def alternatives_to(name: str, settings: Settings) -> list[str]:
-    """Returns the names of the other GPU backends, or none if no load is stated or `engine=` fixes the backend."""
+    """Returns the names of the other GPU backends. The list is empty without a stated load, or with `engine=`."""
     evaluate = settings.evaluate
     has_load = evaluate.speed and (evaluate.concurrency or evaluate.arrival_rate)
     if settings.engine or not has_load:
@@ -21,7 +21,7 @@ def alternatives_to(name: str, settings: Settings) -> list[str]:
 
 
 def fewer_gpus_notes(plan: Plan, settings: Settings, replan: Callable[[Mapping[str, str]], Plan]) -> list[str]:
-    """Returns a note that names each backend that needs fewer GPUs than the plan's backend, if any does.
+    """Returns one note that names each backend that needs fewer GPUs than the plan's, or an empty list.
 
     `replan` plans again with some settings changed, so a backend is named only if it takes all the other settings.
     """

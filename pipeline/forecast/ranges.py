@@ -9,7 +9,7 @@ from pipeline.spec.forecast import Calibration, Load, OpenRange, Range
 
 # For at least three published figures in four, the measurement is within such a factor of the forecast.
 USUAL_SPREAD = 1.35
-LOADED_TTFT_SPREAD = 2.2  # of the time to the first token, where requests share a replica
+LOADED_TTFT_SPREAD = 2.2  # the factor for the time to the first token, where requests share a replica
 EXTRAPOLATED_SPREAD = 2.0  # a judgement, since there was nothing to fit it to
 
 
@@ -49,7 +49,7 @@ class Traffic(NamedTuple):
 class SpeedRanges(NamedTuple):
     """The figures of a Forecast that follow from the formula and its error."""
 
-    speeds: ReplicaSpeeds  # as expected, or those of a full batch if the replica falls behind
+    speeds: ReplicaSpeeds  # the expected speeds, or those of a full batch if the replica falls behind
     ttft_ms: OpenRange | None
     ttft_p90_ms: float | None
     ttft_p99_ms: float | None
@@ -61,7 +61,9 @@ class SpeedRanges(NamedTuple):
 def speed_ranges(model: SpeedModel, traffic: Traffic, spread: float, limit_max_running: int) -> SpeedRanges:
     """Returns the expected speeds, with ranges of a factor of `spread` either way.
 
-    The fast end of each range stops at `model.no_faster_than`, which runs `limit_max_running` requests at once.
+    Where requests share a replica, the time to the first token has LOADED_TTFT_SPREAD instead. Until a run calibrates
+    the formula, the fast end of each range stops at `model.no_faster_than`, which runs `limit_max_running` requests at
+    once.
     """
     load = traffic.load
     offered = (load.arrival_rate or math.inf) * load.output_len
@@ -111,7 +113,8 @@ def _ttft_figures(
 ) -> tuple[OpenRange | None, float | None, float | None]:
     """Returns the range of the time to the first token, its p90 and its p99, in milliseconds.
 
-    `steady` and `slow` are the speeds as expected and at the slow end. Each is None if that replica falls behind.
+    `steady` and `slow` are the speeds as expected and at the slow end, or None if that replica falls behind. Without
+    `slow` there is no high end and no percentile, and without `steady` all three are None.
     """
     if not steady:
         return None, None, None

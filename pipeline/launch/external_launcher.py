@@ -64,7 +64,9 @@ def detect_external_launcher() -> ExternalLauncher | None:
     if "PMI_SIZE" in env and not pmi_is_from_srun:
         size = int(env["PMI_SIZE"])
         ranks_per_host = int(env.get("MPI_LOCALNRANKS", size))
-        return ExternalLauncher("MPICH's mpiexec", "pmi2", int(env["PMI_RANK"]), size, ranks_per_host)
+        return ExternalLauncher(
+            name="MPICH's mpiexec", pmi="pmi2", rank=int(env["PMI_RANK"]), size=size, ranks_per_host=ranks_per_host
+        )
 
     return _detect_srun() if in_slurm_step else None
 
@@ -85,7 +87,13 @@ def _detect_srun() -> ExternalLauncher | None:
     else:
         pmi = None
     ranks_per_host = math.ceil(size / int(env["SLURM_STEP_NUM_NODES"]))
-    return ExternalLauncher(f"srun --mpi={pmi or 'none'}", pmi, int(env["SLURM_PROCID"]), size, ranks_per_host)
+    return ExternalLauncher(
+        name=f"srun --mpi={pmi or 'none'}",
+        pmi=pmi,
+        rank=int(env["SLURM_PROCID"]),
+        size=size,
+        ranks_per_host=ranks_per_host,
+    )
 
 
 def without_launcher_variables(env: Mapping[str, str]) -> dict[str, str]:
@@ -102,7 +110,11 @@ def without_launcher_variables(env: Mapping[str, str]) -> dict[str, str]:
 
 @contextmanager
 def elect_driver() -> Iterator[None]:
-    """Runs its block only in an external launcher's first process. Each other process waits for its rank, and exits."""
+    """Runs the block only in the driver: an external launcher's first process, or any process that has no launcher.
+
+    Under a launcher of several processes, each first starts its rank as a child. All but the driver then wait for their
+    ranks, and raise SystemExit.
+    """
     launcher = detect_external_launcher()
     rank_process = None
     if launcher and launcher.size > 1:
@@ -134,19 +146,22 @@ def check_launcher_can_serve(num_runs: int) -> None:
 
 
 def take_rank_zero() -> subprocess.Popen[bytes]:
-    """Returns the process of rank 0, which is waiting for `send_rendezvous` and passes it on to the other ranks."""
+    """Hands over the process of rank 0, which waits for `send_rendezvous`. It can be taken only once."""
     return _waiting_rank_zero.pop()
 
 
 def send_rendezvous(rank_process: subprocess.Popen[bytes], folder: str, address: str, key: str) -> None:
-    """Sends the run's folder, the driver's address and the job's key to a rank that was started before its run."""
+    """Sends the run's folder, the driver's address and the job's key to a rank that was started before its run.
+
+    This closes the rank's stdin. A rank that has died is ignored.
+    """
     assert rank_process.stdin
     with suppress(OSError), rank_process.stdin as pipe:  # the supervisor reports a rank that has died
         pipe.write(b"\0".join(map(os.fsencode, (folder, address, key))))
 
 
 def _start_rank(launcher: ExternalLauncher) -> subprocess.Popen[bytes] | None:
-    """Starts the child that takes this process's place in MPI. Returns None if no installed MPI suits the launcher."""
+    """Starts and returns the child that takes this process's place in MPI, or None if no MPI suits the launcher."""
     library = installed_mpi()
     if not library or not launcher.can_start(library):
         return None
@@ -162,7 +177,10 @@ def _start_rank(launcher: ExternalLauncher) -> subprocess.Popen[bytes] | None:
 
 
 def _wait_for_rank(rank_process: subprocess.Popen[bytes]) -> int:
-    """Waits until this process's rank exits, and returns the exit status for this process."""
+    """Waits until this process's rank exits, and returns the exit status for this process: 0, or 1 for any failure.
+
+    From here on, this process ignores termination signals.
+    """
     ignore_termination_signals()
     if rank_process.wait() == 0:
         return 0

@@ -16,7 +16,10 @@ _PACKAGES = ("llm-engine-pipeline", "mpi4py", "numpy", "onnxruntime", *OPTIONAL_
 
 
 def package_versions() -> dict[str, str]:
-    """Returns the versions that all hosts must share: Python's, some packages', and a digest of our own source."""
+    """Returns the versions that all hosts must share: Python's, some packages', and a digest of our own source.
+
+    A package that is not installed has no entry.
+    """
     versions = {"Python": platform.python_version().rpartition(".")[0]}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):

@@ -39,7 +39,7 @@ def is_this_machine(name: str) -> bool:
 
 
 def driver_address_for(hosts: Sequence[Host], configured: str) -> str | None:
-    """Returns the `launch.address` setting, or None if every host is this machine and no address is needed."""
+    """Returns `configured`, the `launch.address` setting, or None if every host is this machine."""
     if all(is_this_machine(host.name) for host in hosts):
         return None
     return configured
@@ -63,7 +63,10 @@ def parse_list(value: str | Sequence[str] | None) -> list[str]:
 
 
 def read_hosts(config: Config) -> HostSlots:
-    """Returns the hosts of `launch.hosts` or `launch.hostfile`. Raises Refused if the list is empty or malformed."""
+    """Returns the slots of each host in `launch.hosts` or `launch.hostfile`, or None for a host that states none.
+
+    Raises Refused if both are set, or if the list is unreadable, empty or malformed.
+    """
     settings = config.settings.launch
     if settings.hosts and settings.hostfile:
         raise Refused(config.problem("launch.hostfile", "cannot be combined with launch.hosts", advice="Keep one"))
@@ -88,7 +91,10 @@ def read_hosts(config: Config) -> HostSlots:
 
 
 def _read_hostfile(config: Config, hostfile: str) -> list[tuple[str, str]]:
-    """Returns the location and the text of each line that is not blank or a comment."""
+    """Returns the location and the text of each line that is not blank or a comment.
+
+    Raises Refused if the file cannot be read.
+    """
     try:
         text = decode_text(absolute(hostfile).read_bytes())
     except (OSError, ValueError) as error:
@@ -104,7 +110,7 @@ def _read_hostfile(config: Config, hostfile: str) -> list[tuple[str, str]]:
 
 
 def _parse_host_entry(entry: str, key: str, location: str) -> tuple[str, int | None]:
-    """Returns the host's name and its number of slots, if the entry gives one."""
+    """Returns the host's name, and its number of slots or None. Raises Refused if the entry is malformed."""
     match = _HOST_ENTRY.fullmatch(entry)
     if not match:
         quoted = entry[:_MAX_QUOTED_CHARS]

@@ -95,7 +95,7 @@ class Rendezvous:
     def __init__(self, tcp_address: tuple[str, str] | None) -> None:
         """Starts listening. `tcp_address` is the address to bind, and the name that other hosts know it by."""
         self.key = secrets.token_hex(32)
-        self.unauthenticated: dict[socket.socket, bytes] = {}  # each with the part of its handshake that has come
+        self.unauthenticated: dict[socket.socket, bytes] = {}  # what has come of each connection's handshake
         self._used_nonces: set[bytes] = set()
 
         if tcp_address:
@@ -110,7 +110,7 @@ class Rendezvous:
             self.socket.listen(socket.SOMAXCONN)
 
     def accept(self) -> socket.socket:
-        """Accepts a connection, which has yet to pass `authenticate`. If too many are waiting, drops the oldest."""
+        """Returns a new connection, which has yet to pass `authenticate`. If too many wait, shuts the oldest down."""
         if len(self.unauthenticated) >= _MAX_UNAUTHENTICATED_CONNECTIONS:
             oldest = next(iter(self.unauthenticated))
             with suppress(OSError):
@@ -153,7 +153,7 @@ def _job_key() -> bytes:
 
 
 def connect(address: str) -> Link:
-    """Connects a rank to the driver's rendezvous, and sends the handshake."""
+    """Returns a rank's new link to the driver's rendezvous, after sending the handshake. Raises OSError on failure."""
     if address.startswith("@"):
         sock = socket.socket(socket.AF_UNIX)
         sock.connect(address.replace("@", "\0"))

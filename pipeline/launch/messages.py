@@ -11,13 +11,13 @@ from pipeline.errors import Failed
 from pipeline.launch.processes import MachineId
 from pipeline.spec.work import Request, RequestUpdate
 
-# From a rank.
+# The messages from a rank.
 REQUEST_LINK = "request link"  # the first message on rank 0's second connection
 READY = "ready"  # the engine is loaded
 
-# From the driver.
+# The messages from the driver.
 GET_STATUS = "get status"  # asks a rank for its RankStatus
-DUMP_STACKS = "dump stacks"  # the same, and the rank also logs the stack of each of its threads
+DUMP_STACKS = "dump stacks"  # asks for a RankStatus too, and has the rank log the stack of each of its threads
 STOP = "stop"
 
 OUT_OF_MEMORY_ADVICE = "Try a lower limits.max_batch_size or max_seq_len, dtype=int8, or more hosts."
@@ -37,7 +37,7 @@ class RankJoined:
     """Says that a rank has joined the others through MPI."""
 
     world_size: int
-    shared_memory_files: tuple[str, ...]  # which MPI leaves behind if it is not shut down
+    shared_memory_files: tuple[str, ...]  # the files that MPI leaves behind if it is not shut down
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class StartupActivity:
 class RankStatus:
     """A rank's answer to GET_STATUS or DUMP_STACKS."""
 
-    is_waiting: bool  # for another rank, or for requests
+    is_waiting: bool  # whether the rank is waiting for another rank, or for requests
     peak_memory_bytes: int
 
 

@@ -14,7 +14,7 @@ RanksByHost = dict[str, int]  # a number of consecutive ranks for each host, in 
 
 
 def even_ranks_per_host(layout: Layout, num_replicas: int, num_hosts: int) -> int:
-    """Returns how many ranks each host takes if they are spread over all the hosts and nothing limits a host."""
+    """Returns the most ranks that a host takes if they are spread over all the hosts and nothing limits a host."""
     if num_replicas >= num_hosts:
         return math.ceil(num_replicas / num_hosts) * layout.world_size
     hosts_per_replica = num_hosts // num_replicas
@@ -110,7 +110,10 @@ def total_ranks_by_host(placements: Iterable[RanksByHost]) -> RanksByHost:
 
 
 def with_replicas(launch: Launch, replicas: Sequence[ReplicaLaunch]) -> Launch:
-    """Returns the launch with these replicas' commands and hosts. A replica that has no hosts is on this machine."""
+    """Returns the launch with these replicas' commands and hosts. A replica that has no hosts is on this machine.
+
+    The launch's own `command` becomes the first replica's, and its `replicas` stays empty if there is only one.
+    """
     hosts: dict[str, Host] = {}
     for replica in replicas:
         for host in replica.hosts:
@@ -129,7 +132,7 @@ def with_replicas(launch: Launch, replicas: Sequence[ReplicaLaunch]) -> Launch:
 
 
 def assign_replica_devices(launch: Launch, world_size: int, *, on_gpu: bool) -> Launch:
-    """Returns the launch with each replica's own GPUs, and the number of replicas that share its host's cores."""
+    """Returns the launch in which each of `launch.replicas` has its own GPUs, and the count of replicas on its host."""
     gpus: tuple[int, ...] = ()
     if on_gpu:
         gpus = launch.devices or tuple(range(launch.ranks_per_host))

@@ -68,7 +68,10 @@ def plan_launch(config: Config, backend: Backend, layout: Layout, device: Device
 
 
 def _plan_processes(config: Config, backend: Backend, layout: Layout, device: Device, findings: Findings) -> Launch:
-    """Returns the launch of one worker process for each rank of `layout`, in every replica."""
+    """Returns the launch of one worker process for each rank of `layout`, in every replica.
+
+    A launch that is refused adds its problems to `findings`, and is returned without a launcher.
+    """
     settings = config.settings.launch
     # Such a backend refuses to run with any other MPI, so showing the other MPI's command would mislead.
     library = mpi.open_mpi_library() if backend.runner.needs_open_mpi else None
@@ -126,7 +129,10 @@ def _placeholder_launcher(layout: Layout) -> mpi.LauncherCommand:
 def _plan_local_launch(
     launch: Launch, config: Config, layout: Layout, library: MpiLibrary | None, findings: Findings
 ) -> Launch:
-    """Returns the launch for `launch=local`, in which every rank is on this machine."""
+    """Returns the launch for `launch=local`, in which every rank is on this machine.
+
+    A missing MPI is added as an obstacle to the run.
+    """
     launcher = _placeholder_launcher(layout)
     with findings.gather_obstacles("run"):
         launcher = mpi.local_launcher(layout.world_size, library)
@@ -144,7 +150,10 @@ def _plan_hosts_launch(
     library: MpiLibrary | None,
     findings: Findings,
 ) -> Launch:
-    """Returns the launch for `launch=hosts`, in which mpiexec starts the ranks over ssh."""
+    """Returns the launch for `launch=hosts`, in which mpiexec starts the ranks over ssh.
+
+    Raises Refused if the hosts or the forwarded variables are wrong. A missing MPI or ssh is added as an obstacle.
+    """
     placements = _place_on_hosts(config, layout, gpus_per_host, findings)
     ssh = _find_ssh(config, list(total_ranks_by_host(placements)), findings)
     forwarded = _forwarded_variables(config, launch)
@@ -165,7 +174,10 @@ def _plan_hosts_launch(
 
 
 def _place_on_hosts(config: Config, layout: Layout, gpus_per_host: int | None, findings: Findings) -> list[RanksByHost]:
-    """Returns each replica's ranks on the listed hosts, and notes the hosts that get no rank."""
+    """Returns each replica's ranks on the listed hosts, and notes the hosts that get no rank.
+
+    Raises Refused if the list is malformed, or has no room for the ranks.
+    """
     num_replicas = config.settings.parallel.replicas
     slots = read_hosts(config)
     default_slots = gpus_per_host or even_ranks_per_host(layout, num_replicas, len(slots))
@@ -186,7 +198,10 @@ def _place_on_hosts(config: Config, layout: Layout, gpus_per_host: int | None, f
 
 
 def _find_ssh(config: Config, hosts: Sequence[str], findings: Findings) -> str:
-    """Returns the absolute path of `launch.ssh`. If that is missing and a host needs it, adds an obstacle."""
+    """Returns the absolute path of `launch.ssh`, or the setting as it is if no such program is found.
+
+    A missing program is an obstacle to the run, unless every host is this machine.
+    """
     configured = config.settings.launch.ssh
     path = shutil.which(os.path.expanduser(configured))  # noqa: PTH111 - a Path would drop the ./ of ./program
     if path:
@@ -215,7 +230,11 @@ def _forwarded_variables(config: Config, launch: Launch) -> tuple[str, ...]:
 def _plan_external_launch(
     launch: Launch, config: Config, layout: Layout, launcher: ExternalLauncher, findings: Findings
 ) -> Launch:
-    """Returns the launch under the user's own mpiexec or srun, whose processes are the ranks."""
+    """Returns the launch under the user's own mpiexec or srun, whose processes are the ranks.
+
+    Adds a problem if their number is wrong. Raises Refused if they cannot serve this run, as with several replicas or
+    another MPI.
+    """
     num_replicas = config.settings.parallel.replicas
     if num_replicas > 1 and launcher.size > 1:
         cause = f"needs an MPI job for each replica, and the {launcher.size} processes of {launcher.name} are one job"
@@ -241,7 +260,7 @@ def _wrong_size_problem(launcher: ExternalLauncher, layout: Layout) -> Problem:
 
 
 def _check_launcher_matches_mpi(launcher: ExternalLauncher) -> None:
-    """Raises Refused if the launcher belongs to another MPI than the library that the ranks will load."""
+    """Raises Refused if no MPI is installed, or the launcher belongs to another MPI than the ranks will load."""
     library = mpi.require_mpi(launcher.size)
     if launcher.can_start(library):
         return

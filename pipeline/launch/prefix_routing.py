@@ -11,7 +11,7 @@ _MAX_BLOCKS_PER_REPLICA = 32_768  # about 3 MiB
 def prefix_hashes(token_ids: tuple[int, ...], owner: str | None) -> list[int]:
     """Returns a hash of the prompt's first block, of its first two blocks, and so on, for one cache owner.
 
-    A collision costs only a poorer choice of replica.
+    A last, partial block is left out. A collision costs only a poorer choice of replica.
     """
     hashes = []
     prefix_hash = hash(owner)

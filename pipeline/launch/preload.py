@@ -47,6 +47,7 @@ class _Preloader:
 
     @property
     def memo_slot(self) -> int:
+        """Returns the key under which the memo stores this command's entry."""
         return int(self.command_digest, 16) % _NUM_MEMO_SLOTS
 
     def start_rank(self, entry: _PreloadEntry) -> None:
@@ -87,7 +88,10 @@ _preloader: _Preloader | None = None  # set while a command is inside `preload_l
 
 @contextmanager
 def preload_last_engine(argv: Sequence[str]) -> Iterator[None]:
-    """Preloads the engine that this command line last used. A rank that the block does not take is killed after it."""
+    """Preloads the engine that this command line last used. A rank that the block does not take is killed after it.
+
+    Nothing is preloaded for `build`, or under an external launcher.
+    """
     global _preloader
     try:
         with suppress(OSError):  # the rank then starts in the usual way, which reports any fault
@@ -114,6 +118,7 @@ def _command_digest(argv: Sequence[str]) -> str:
 def confirm_or_discard(encoded_plan: bytes | None, plan_env: dict[str, str], *, rebuilding: bool) -> None:
     """Kills the preloading rank unless it has the engine of the real plan, and remembers that plan for next time.
 
+    The rank is also killed if the engine is `rebuilding`. `encoded_plan` is None for a plan that cannot be preloaded.
     This is called as soon as the plan is known, so that a wrong rank frees its memory before any stage needs it.
     """
     if not _preloader:
@@ -131,9 +136,9 @@ def confirm_or_discard(encoded_plan: bytes | None, plan_env: dict[str, str], *, 
 
 
 def take_preloaded_rank(encoded_plan: bytes | None, env: Mapping[str, str]) -> subprocess.Popen[bytes] | None:
-    """Returns the rank that preloaded this plan in this environment, which waits for `send_rendezvous`, or None.
+    """Hands over the rank that preloaded this plan in this environment, or returns None if there is no such rank.
 
-    A rank that preloaded anything else is killed.
+    The rank waits for `send_rendezvous`. A rank that preloaded anything else is killed.
     """
     if not _preloader:
         return None

@@ -18,7 +18,7 @@ from pipeline.spec.launch import Launch
 from pipeline.spec.plan import Plan
 from pipeline.store.records import RunFolder
 
-_LAUNCHER_EXIT_TIMEOUT_S = 5.0  # for a launcher to end its ranks on other hosts
+_LAUNCHER_EXIT_TIMEOUT_S = 5.0  # the time that a launcher has to end its ranks on other hosts
 # The variables that ssh and mpiexec themselves need.
 _LAUNCHER_VARIABLES = re.compile(r"HOME|USER|LOGNAME|LANG|TMPDIR|SSH_AUTH_SOCK|(LC|KRB5|HYDRA|OMPI|PRTE|PMIX|I_MPI)\w+")
 _SHARED_MEMORY_FILE = re.compile(r"/dev/shm/(?:mpich_|vader_|sm_segment|nccl-)\S+$", re.M)
@@ -39,7 +39,11 @@ def current_machine() -> MachineId:
 
 
 def launcher_env(launch: Launch) -> dict[str, str]:
-    """Returns the launcher's whole environment. The user's variables override the plan's, except for PYTHONPATH."""
+    """Returns the launcher's whole environment. The user's variables override the plan's, except for PYTHONPATH.
+
+    An external launcher's variables are left out. With `launch.forwarded`, so are all the user's variables but those
+    and the ones that ssh and mpiexec need.
+    """
     user_env = external_launcher.without_launcher_variables(os.environ)
     if launch.forwarded:  # other variables, such as a token for the hub, must not cross the network
         user_env = {

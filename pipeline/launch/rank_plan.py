@@ -11,7 +11,11 @@ _WORKLOAD_SECTIONS = ("prompts", "generation", "evaluate", "select", "serve", "t
 
 
 def without_workload(plan: Plan) -> Plan:
-    """Returns the plan without its prompts, generation settings, checks and notes. Work reaches a rank as requests."""
+    """Returns the plan without what differs between runs of one engine. Work reaches a rank as requests.
+
+    The prompts, generation settings, checks, notes, forecast and tokenizer files are dropped. Of the stages, only the
+    engine's key and path stay.
+    """
     speculation = plan.speculation
     if speculation and speculation.draft:
         draft = replace(speculation.draft, stages=_only_engine_location(speculation.draft.stages))
@@ -23,7 +27,7 @@ def without_workload(plan: Plan) -> Plan:
         stages=_only_engine_location(plan.stages),
         speculation=speculation,
         settings=settings,
-        workload=Workload("", 0, None, False),
+        workload=Workload(origin="", count=0, longest=None, chat=False),
         generation=Generation(),
         expects_grammars=plan.expects_grammars or bool(plan.generation.json_schema),
         evaluation=EvaluationPlan(),
@@ -45,7 +49,8 @@ def _only_engine_location(stages: dict[Stage, StagePlan]) -> dict[Stage, StagePl
 def encode_for_preload(plan: Plan) -> bytes | None:
     """Returns the reduced plan as JSON if its rank may be preloaded, or else None.
 
-    Only a single rank on this machine's CPU may be: a wrong preload must not take a GPU's memory, or leave MPI's files.
+    Only a single rank of a built engine, on this machine's CPU, may be preloaded: a wrong preload must not take a GPU's
+    memory, or leave MPI's files.
     """
     launch = plan.launch
     is_local = not (launch.hosts or launch.job or launch.share_cores)

@@ -22,7 +22,7 @@ class ConnectedRank:
     """A rank that has called the driver, with the latest of each message that it has sent."""
 
     hello: RankHello
-    process: psutil.Process | None = None  # only if the rank is on this machine
+    process: psutil.Process | None = None  # None unless the rank is on this machine
     joined: RankJoined | None = None
     is_ready: bool = False
     status: RankStatus | None = None
@@ -55,6 +55,7 @@ class RankTable(dict[Link, ConnectedRank]):
                 rank.process = psutil.Process(hello.pid)
 
     def close(self) -> None:
+        """Stops watching for closed links. The links themselves stay open."""
         self._closed_links.close()
 
     def error_failure(self, rank: ConnectedRank, error: str) -> Failed:
@@ -91,7 +92,10 @@ class RankTable(dict[Link, ConnectedRank]):
         return self._failure(f"Rank {join_first(blamed)} did not start: {event}.", blamed, quote_launcher_log=True)
 
     def _death_failure(self, rank: ConnectedRank) -> Failed:
-        """Returns the failure for a rank that died without reporting an error."""
+        """Returns the failure for a rank that died without reporting an error.
+
+        If some ranks never connected, this waits for the launcher and returns a failure to start.
+        """
         if self._missing_ranks():  # a missing rank may have died first, and taken this rank with it
             self._wait_for_launcher()  # the launcher ends the other ranks, and only then logs the first one's error
             return self._startup_failure("one of them died", rank.number)

@@ -43,7 +43,7 @@ class Ranks:
         on_replica_lost: Callable[[Failed], None] | None = None,
         on_activity: Callable[[str], None] = _ignore_activity,
     ) -> None:
-        """Takes two callbacks, and starts nothing until the `with` block is entered.
+        """Stores the plan and the callbacks, and starts nothing until the `with` block is entered.
 
         With `on_replica_lost`, the engine goes on while any replica lives. Without, one failure fails every request.
         `on_activity` is called with a description of each slow part of the start.
@@ -105,7 +105,7 @@ class Ranks:
             return [replica.state for replica in self._replicas]
 
     def peak_memory_bytes(self) -> list[int]:
-        """Returns the most bytes that each rank of each live replica has held."""
+        """Asks each rank of each live replica for its peak memory, and returns the bytes. Raises Failed if one dies."""
         return [peak for replica in self._live_replicas() for peak in replica.supervisor.peak_memory_bytes()]
 
     def submit(self, request: Request, on_update: UpdateCallback) -> int:
@@ -140,7 +140,8 @@ class Ranks:
     def answers(self, requests: Iterable[Request]) -> Iterator[tuple[int, FinalOutput]]:
         """Runs the requests, and yields each one's index and final output as it finishes. Raises Failed if one fails.
 
-        Only enough requests to keep the batches full are submitted at a time.
+        Only enough requests to keep the batches full are submitted at a time. Those that are still pending when the
+        iteration ends are cancelled.
         """
         updates: SimpleQueue[tuple[int, RequestUpdate | Failed]] = SimpleQueue()
 
@@ -151,7 +152,7 @@ class Ranks:
         num_batches = max(4, 2 * self._plan.replicas)
         max_pending = num_batches * self._plan.engine.limits.max_batch_size
         unsubmitted = enumerate(requests)
-        pending_ids: dict[int, int] = {}  # by index
+        pending_ids: dict[int, int] = {}  # the id of each pending request, by its index
         try:
             while True:
                 for index, request in islice(unsubmitted, max_pending - len(pending_ids)):
@@ -191,7 +192,10 @@ class Ranks:
         return chosen
 
     def _deliver_updates(self, replica: RunningReplica, message: StepUpdates) -> None:
-        """Passes a step's updates to their requests' callbacks, which run outside the lock."""
+        """Passes a step's updates to their requests' callbacks, which run outside the lock.
+
+        Requests that have finished or failed are no longer pending, and the stall timeout restarts.
+        """
         deliveries: list[tuple[UpdateCallback, RequestUpdate | Failed]] = []
         failed_ids = []
         with self._lock:
@@ -216,7 +220,10 @@ class Ranks:
             on_update(new_update)
 
     def _handle_replica_failure(self, replica: RunningReplica, failure: Failed) -> None:
-        """Moves a failed replica's requests to the others, or fails every request if the engine cannot go on."""
+        """Moves a failed replica's requests to the others, or fails every request if the engine cannot go on.
+
+        In the first case `on_replica_lost` is called, and a request that was already moved once fails.
+        """
         on_replica_lost = self._on_replica_lost
         reassigned = []
         with self._lock:

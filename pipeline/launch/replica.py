@@ -39,9 +39,10 @@ class PendingRequest:
     _num_replayed_likelihoods: int = 0
 
     def deduplicate(self, update: RequestUpdate | Failed) -> RequestUpdate | Failed | None:
-        """Returns the part of a replica's update that the client has not been sent, or None if there is none.
+        """Returns the part of a replica's update that the client has not been sent, and counts that part as sent.
 
-        A replacement replica starts the answer again. If its tokens differ from those sent, this returns a Failed.
+        Returns None if nothing is new. A replacement replica starts the answer again, and if its tokens differ from
+        those sent, this returns a Failed.
         """
         if isinstance(update, PartialOutput):
             if self.was_reassigned:
@@ -81,9 +82,9 @@ class RunningReplica:
 
     def __init__(self, index: int, stall_timeout_s: float) -> None:
         self.index = index
-        self.pending: dict[int, PendingRequest] = {}  # by request id
+        self.pending: dict[int, PendingRequest] = {}  # the unanswered requests, by id
         self.num_assigned = 0
-        self.num_waiting_in_batch = 0  # as rank 0 last reported
+        self.num_waiting_in_batch = 0  # the number that rank 0 last reported
         self.recent_prefixes = RecentPrefixes()
         self.failure: Failed | None = None
         self._stall_timeout_s = stall_timeout_s

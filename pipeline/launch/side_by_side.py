@@ -29,7 +29,8 @@ def reserve_devices(
 ) -> Iterator[list[int]]:
     """Waits until `num_gpus` GPUs are free, reserves them for the block, and yields their indices.
 
-    Empty `allowed_gpus` allows any. A point that gets no GPU is marked if another point uses the same cores.
+    Empty `allowed_gpus` allows any. The list is empty if the host has too few. A point that gets no GPU is marked if
+    another point uses the same cores. An external launcher's variables are unset during the block.
     """
     host_dir = sweep_dir / _RESERVATIONS_DIR / socket.gethostname()
     host_dir.mkdir(parents=True, exist_ok=True)

@@ -26,7 +26,7 @@ def print_error(error: Exception) -> None:
 
 
 def read_error_lines(launcher_log: Path) -> list[str]:
-    """Returns the last lines of the first rank's error, or of the whole log if no rank printed an error."""
+    """Returns the last few lines of the earliest error that a rank printed, or of the whole log if none printed one."""
     text = launcher_log.read_text(errors="replace").partition(_END_MARKER)[0]
     lines = _INTERRUPTED_TRACEBACK.sub("", text).strip().splitlines()
     return lines[-_NUM_QUOTED_LINES:]

@@ -26,9 +26,9 @@ from pipeline.system.listeners import confine_to_loopback
 from pipeline.text import MIB
 
 _POLL_INTERVAL_S = 0.1
-_GRACE_PERIOD_S = 5.0  # for a rank to answer, or to exit when told to
-_STARTUP_ALLOWANCE_S = 20.0  # on top of the stall timeout and the time to read the weights
-_GPU_STARTUP_ALLOWANCE_S = 900.0  # more for a GPU, which may have to compile kernels and capture CUDA graphs
+_GRACE_PERIOD_S = 5.0  # the time that a rank has to answer, or to exit when told to
+_STARTUP_ALLOWANCE_S = 20.0  # a start gets this beyond the stall timeout and the time to read the weights
+_GPU_STARTUP_ALLOWANCE_S = 900.0  # a GPU gets this too, to compile kernels and capture CUDA graphs
 _SLOW_DISK_BYTES_PER_S = 20 * MIB
 
 
@@ -52,6 +52,7 @@ class Supervisor:
         on_updates: Callable[[StepUpdates], None],
         on_failure: Callable[[Failed], None],
     ) -> None:
+        """Starts the ranks and the watching thread. Raises Failed if the driver cannot listen for the ranks."""
         plan = plan.of_replica(replica)
         self.failure: Failed | None = None
         self.deadline: float | None = None  # the monotonic time by which the ranks must next show progress
@@ -60,7 +61,7 @@ class Supervisor:
         self._on_updates = on_updates
         self._on_failure = on_failure
         self._links: list[Link] = []  # each rank's control link, and rank 0's request link
-        self._outbox: Outbox | None = None  # on the request link
+        self._outbox: Outbox | None = None  # sends on the request link, once rank 0 has opened it
         self._unreported_activities: list[str] = []
         self._state_changed = threading.Condition()
         self._should_stop_watching = False
@@ -107,12 +108,15 @@ class Supervisor:
         return next(rank.joined.world_size for rank in self._ranks.values() if rank.joined)
 
     def send(self, message: Any) -> None:
-        """Queues a message for rank 0, without blocking."""
+        """Queues a message for rank 0, without blocking. Drops the message if the request link is not open yet."""
         if self._outbox:
             self._outbox.put(message)
 
     def peak_memory_bytes(self) -> list[int]:
-        """Asks each rank for the most memory that it has held, and returns the answers in rank order."""
+        """Asks each rank for the most memory that it has held, and returns the answers in rank order.
+
+        Raises Failed if a rank fails or stalls. Afterwards no stall deadline is set.
+        """
         ranks = sorted(self._ranks.values(), key=lambda rank: rank.number)
         self.deadline = time.monotonic() + self._plan.launch.stall_timeout_s
         self._request_status(messages.GET_STATUS)
@@ -121,7 +125,7 @@ class Supervisor:
         return [rank.status.peak_memory_bytes for rank in ranks if rank.status]
 
     def stop(self) -> None:
-        """Asks the ranks to exit. Without this call, `close` kills them at once."""
+        """Stops watching the ranks, and asks them to exit. Without this call, `close` kills them at once."""
         self._stop_watching()
         if not self.failure:
             self._asked_ranks_to_stop = True
@@ -155,6 +159,7 @@ class Supervisor:
             raise self.failure
 
     def _stop_watching(self) -> None:
+        """Tells the watching thread to end, and waits until it has."""
         self._should_stop_watching = True
         os.eventfd_write(self._wakeup_fd, 1)
         self._thread.join()
@@ -289,7 +294,8 @@ class Supervisor:
     def _check_for_stall(self) -> None:
         """Raises Failed, naming the stalled ranks, unless one more poll shows progress.
 
-        That poll is needed because the driver itself may have been paused, as by Ctrl-Z.
+        That poll is needed because the driver itself may have been paused, as by Ctrl-Z. Before the failure, each rank
+        is asked to log its stacks.
         """
         self._poll_sockets()
         if not self._is_past_deadline():

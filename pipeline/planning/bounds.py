@@ -41,7 +41,7 @@ class Bound:
         return self.side == "min" and "_per_s" in self.metric
 
     def describe_miss(self, metrics: Mapping[str, float]) -> str | None:
-        """Returns how the metrics miss this bound, or None if they meet it. NaN meets no bound."""
+        """Returns how the metrics miss this bound, or None if they meet it. An absent or NaN metric is a miss."""
         value = metrics.get(self.metric)
         if value is None:
             return f"{self.metric} was not measured"
@@ -59,7 +59,10 @@ def bounds_of(select: SelectSettings) -> list[Bound]:
 
 
 def forecast_metrics(forecast: Forecast, devices: int) -> dict[str, Range]:
-    """Returns the forecast under the names that a run measures its metrics by."""
+    """Returns the forecast's ranges, keyed by the names in FORECAST_METRICS.
+
+    The `ttft` and `e2el` keys are absent if the queue has no end. `devices` divides the throughput per device.
+    """
     tpot = forecast.tpot_ms
     tpot_tail = _percentile_range(tpot.expected, tpot.high)
     metrics = {"tpot_ms": tpot, "itl_ms": tpot, "tpot_p90_ms": tpot_tail, "tpot_p99_ms": tpot_tail}
@@ -73,7 +76,7 @@ def forecast_metrics(forecast: Forecast, devices: int) -> dict[str, Range]:
 
 
 def _request_latencies(forecast: Forecast) -> dict[str, Range]:
-    """Returns the times to a request's first and last tokens, or nothing if the forecast has no first token.
+    """Returns the `ttft` and `e2el` metrics with their p90 and p99, or an empty dict if the queue has no end.
 
     A percentile is at least the high end of the median, and so is infinite where the queue may grow without end.
     """

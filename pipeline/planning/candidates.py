@@ -23,20 +23,23 @@ from pipeline.spec.plan import Findings
 from pipeline.system.host import host_cores
 
 USUAL_GPUS_PER_HOST = 8
-MAX_RANKS = 256  # that are considered where the user has not counted the devices
+MAX_RANKS = 256  # the most ranks to consider when the number of devices is not known
 _PP_CHOICES = (*range(1, 9), 10, 12, 16)
 
 
 class DeviceBudget(NamedTuple):
     """How many ranks may run: one for each GPU, or for each share of a CPU's cores."""
 
-    ranks_per_host: int | None  # None is as many as are needed
+    ranks_per_host: int | None  # None means that there is no limit
     total_ranks: int
-    threads: int = 1  # of each rank
+    threads: int = 1  # the threads of each rank
 
 
 def device_budget(config: Config, device: Device) -> DeviceBudget:
-    """Returns how many ranks the hosts in the `launch` settings can run."""
+    """Returns how many ranks the hosts in the `launch` settings can run.
+
+    The total is MAX_RANKS where the GPUs or the nodes are not counted. Raises Refused for a bad list of hosts.
+    """
     launch = config.settings.launch
     cores = host_cores()
     threads = cores if launch.threads == "auto" else launch.threads
@@ -81,7 +84,10 @@ def candidate_layouts(parallel: ParallelSettings, num_heads: int, budget: Device
 
 
 def engine_for_layout(config: Config, model: Model, hardware: ResolvedHardware, limits: Limits) -> EngineSpec:
-    """Returns the engine with the config's layout. Raises Refused only if the backend's rules refuse that layout."""
+    """Returns the engine with the config's layout. Raises Refused if the backend's rules refuse that layout.
+
+    Problems with any other setting are dropped.
+    """
     settings = config.settings
     findings = Findings()
     hardware.backend.check_layout(config, model.spec, findings)
@@ -100,7 +106,10 @@ def engine_for_layout(config: Config, model: Model, hardware: ResolvedHardware, 
 def suggest_more_gpus(
     problem: Problem, config: Config, model: Model, engine: EngineSpec, device: Device, demand: Demand
 ) -> Problem:
-    """Returns the problem with an engine that does not fit, adding a split over more of the user's GPUs if any fits."""
+    """Returns the memory `problem`, with a first fix that splits the engine over more GPUs if any such split fits.
+
+    If none fits, the advice may say so. For a CPU, a given engine or uncounted GPUs, the problem is unchanged.
+    """
     if not device.is_gpu or config.settings.engine:
         return problem
     budget = device_budget(config, device)
@@ -129,7 +138,8 @@ def _larger_layouts(
             continue
         replicas = min(config.settings.parallel.replicas, budget.total_ranks // layout.world_size)
         try:
-            larger = engine_for_layout(with_layout(config, layout, replicas), model, hardware, engine.limits)
+            larger_config = with_layout(config, layout, replicas)
+            larger = engine_for_layout(larger_config, model, hardware, engine.limits)
         except Refused:
             continue
         settings = {"parallel.tp": layout.tp, "parallel.pp": layout.pp, "parallel.dp": replicas}

@@ -19,7 +19,7 @@ from pipeline.spec.hardware import Device
 
 DEFAULT_BATCH_SIZE = 8
 _MIN_AUTO_SEQ_LEN = 2048
-_ASSUMED_PROMPT_TOKENS = 128  # where no tokenizer could measure the prompts
+_ASSUMED_PROMPT_TOKENS = 128  # a prompt's length when no tokenizer could measure it
 # A batch grows only up to this share of a device's memory. A build may need more than was forecast, and be wasted.
 _MAX_MEMORY_SHARE = 0.95
 
@@ -31,7 +31,7 @@ class Demand:
     workload: ResolvedWorkload
     forecaster: Forecaster
     draft: DraftModel | None
-    default_num_sequences: int  # in a batch, beams included, where no load asks for more
+    default_num_sequences: int  # the sequences in a batch, beams included, when no load asks for more
 
     @property
     def settings(self) -> Settings:
@@ -39,7 +39,7 @@ class Demand:
 
     @property
     def stated_load(self) -> Load | None:
-        """Returns the load if the user gave its concurrency or its arrival rate, and otherwise None."""
+        """Returns the speed check's load, or None unless it has lengths and a stated concurrency or arrival rate."""
         evaluate = self.settings.evaluate
         lengths = scenario_lengths(self.settings)
         if lengths and evaluate.arrival_rate:
@@ -61,7 +61,10 @@ class Demand:
         return not device.memory or self.required_bytes(engine, device) <= device.memory
 
     def limits_with_batch(self, batch_size: int) -> Limits:
-        """Returns the limits for a batch of this size. Each of the others is as stated, or else holds the workload."""
+        """Returns the limits with this batch size. The other limits are as stated, or else sized for the workload.
+
+        `max_seq_len` never exceeds the model's context.
+        """
         fixed = self.workload.fixed_limits
         generation = self.settings.generation
         seq_len = fixed.max_seq_len
@@ -87,9 +90,10 @@ class Demand:
         threads: int,
         required_bytes: Callable[[Limits], int] | None = None,
     ) -> Deployment:
-        """Returns the deployment whose batch holds the load, as far as that fits.
+        """Returns the deployment with the stated batch size, or else one that holds as much of the load as fits.
 
-        `required_bytes` gives the memory for some limits, if the caller has a quicker way than a new forecast.
+        The result may still not fit the device. `required_bytes` gives the memory for some limits, if the caller has a
+        quicker way than a new estimate.
         """
 
         def bytes_for(batch_size: int) -> int:
@@ -117,7 +121,7 @@ class Demand:
         return deploy(_largest_batch_size(default, wanted, memory_share))
 
     def _default_batch_size(self, memory_share: Callable[[int], float]) -> int:
-        """Returns the batch size where no load is stated: the backend's default, halved until it fits."""
+        """Returns the batch size for no stated load: the default, halved until the engine fits or the size is 1."""
         beam_width = self.limits_with_batch(1).max_beam_width
         batch_size = max(DEFAULT_BATCH_SIZE, self.default_num_sequences // beam_width)
         while batch_size > 1 and memory_share(batch_size) > 1:
@@ -125,7 +129,10 @@ class Demand:
         return batch_size
 
     def _batch_size_for_load(self, deployment: Deployment) -> int:
-        """Returns the batch size that a replica needs for its share of the stated load, or 1 if none is stated."""
+        """Returns the batch size that a replica needs for its share of the stated load, or 1 if none is stated.
+
+        The size is capped at the number of prompts that the KV pool holds.
+        """
         load = self.stated_load
         if not load:
             return 1
@@ -139,7 +146,10 @@ class Demand:
         return self.limits_with_batch(self.workload.fixed_limits.max_batch_size or DEFAULT_BATCH_SIZE)
 
     def forecast(self, deployment: Deployment) -> Forecast | None:
-        """Returns the forecast for the speed check's scenario, or else for the prompts, all queued at once."""
+        """Returns the forecast for the speed check's scenario, or else for the prompts, all queued at once.
+
+        Returns None for a device whose rates are not known.
+        """
         lengths = scenario_lengths(self.settings)
         if lengths:
             capacity = deployment.engine.limits.max_batch_size * deployment.replicas
@@ -153,9 +163,10 @@ class Demand:
 
 
 def _largest_pool(engine: EngineSpec, device: Device, required_bytes: int) -> int | None:
-    """Returns the tokens in the largest KV pool that fits, or None unless our scheduler pages the cache.
+    """Returns the tokens in the largest KV pool that fits, or None if the memory is unknown or the pool is not ours.
 
-    A stated pool is ignored here, so that it has no part in the batch size, and so none in the engine's key.
+    A pool is ours if our scheduler pages the cache. A stated `limits.kv_cache_tokens` is ignored here, so that it has
+    no part in the batch size, and so none in the engine's key.
     """
     budget = PoolBudget.of(engine, device, required_bytes)
     if budget and device.memory and get_backend(engine.backend).runner.uses_our_scheduler:

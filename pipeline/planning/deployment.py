@@ -31,12 +31,12 @@ from pipeline.spec.plan import Findings, RankPlan, Stage
 class ResolvedEngine:
     """The result of the engine step."""
 
-    config: Config  # the workload's, with the layout that `parallel=auto` chose
+    config: Config  # the workload's config, with the layout that `parallel=auto` chose
     deployment: Deployment
     launch: Launch
     demand: Demand
-    sizing: Sizing | None  # with `parallel=auto`
-    kv_cache_tokens: int | None  # in each rank's pool, unless the backend chooses that
+    sizing: Sizing | None  # the search's result; None without `parallel=auto`
+    kv_cache_tokens: int | None  # the size of each rank's pool; None if there is no pool, or the backend sizes it
     prefix_reuse: bool
 
     @property
@@ -72,9 +72,10 @@ def plan_engine(
     until: Stage | None,
     is_trial: bool,
 ) -> ResolvedEngine:
-    """Returns the engine for the workload, and how it is run. Raises Refused if no engine can even be described.
+    """Returns the engine for the workload and how it is run, and adds their problems and notes to `findings`.
 
-    `until` is the last stage that the command executes. A trial plan only tries other settings, so it takes shortcuts.
+    Raises Refused if no engine can be described, or `parallel=auto` finds no layout. `until` is the last stage that the
+    command executes. A trial plan only tries other settings, so it takes shortcuts.
     """
     config = workload.config
     backend = hardware.backend
@@ -114,7 +115,10 @@ def _plan_demand(
     *,
     wants_forecast: bool,
 ) -> Demand:
-    """Returns all that an engine of any layout must hold: the workload, and a draft if there is one."""
+    """Returns all that an engine of any layout must hold: the workload, and a draft if there is one.
+
+    A draft that cannot be used is left out, and its problems are added to `findings`.
+    """
     config = workload.config
     draft = None
     with findings.gather():
@@ -128,7 +132,10 @@ def _plan_demand(
 def _engine_factory(
     config: Config, model: ResolvedModel, hardware: ResolvedHardware, findings: Findings
 ) -> Callable[[Limits], EngineSpec]:
-    """Returns a function from limits to the engine. Raises Refused if the model cannot be split as the layout asks."""
+    """Returns a function from limits to the engine. Raises Refused if the model cannot be split as the layout asks.
+
+    For a given engine, the function ignores the limits.
+    """
     given = model.given
     if given:
         return lambda _limits: given.spec

@@ -49,14 +49,15 @@ def check_disk(builds: Sequence[PlannedBuild], cache_dir: Path, findings: Findin
         with suppress(OSError):  # `check_writable` reports a folder that cannot be used
             uses_by_disk[_nearest_existing(use.folder).stat().st_dev].append(use)
 
-    stage: Stage = "run" if any(_downloads_to_run(build) for build in builds) else "convert"
+    downloads_at_run = any(_runs_on_published_weights(build) for build in builds)
+    stage: Stage = "run" if downloads_at_run else "convert"
     for uses in uses_by_disk.values():
         problem = _full_disk_problem(uses, cache_dir)
         if problem:
             findings.add_obstacles(stage, problem)
 
 
-def _downloads_to_run(build: PlannedBuild) -> bool:
+def _runs_on_published_weights(build: PlannedBuild) -> bool:
     """Returns whether the run stage will start a backend that reads the published weights itself."""
     return not get_backend(build.engine.backend).builder and build.stages["run"].action == "run"
 
@@ -67,13 +68,14 @@ def _disk_uses(builds: Sequence[PlannedBuild], cache_dir: Path) -> Iterator[_Dis
     for build in builds:
         name, model, engine, stages = build
         backend = get_backend(engine.backend)
-        if _downloads_to_run(build):
-            yield from _download(model, backend.weight_dtype(engine))
+        if _runs_on_published_weights(build):
+            yield from _pending_download(model, backend.weight_dtype(engine))
 
         convert = stages["convert"]
         if convert.action == "build" and convert.key not in converted_keys:
             converted_keys.add(convert.key)
-            yield from _download(model, model.packing.precision if model.packing else model.published_dtype)
+            published_precision = model.packing.precision if model.packing else model.published_dtype
+            yield from _pending_download(model, published_precision)
             yield _DiskUse("checkpoint", cache_dir, _checkpoint_bytes(engine))
 
         if stages["build"].action == "build" and backend.builder and not backend.builder.links_checkpoint(engine):
@@ -81,7 +83,7 @@ def _disk_uses(builds: Sequence[PlannedBuild], cache_dir: Path) -> Iterator[_Dis
 
 
 def _checkpoint_bytes(engine: EngineSpec) -> float:
-    """Returns the size of the tensors in all ranks of the engine's checkpoint."""
+    """Returns the bytes of the tensors in all ranks of the engine's checkpoint."""
     num_values = 0
     for shard in shards(engine.model, engine.parallel):
         num_values += sum(math.prod(tensor.shape) for tensor in rank_tensors(engine.model, shard).values())
@@ -90,7 +92,7 @@ def _checkpoint_bytes(engine: EngineSpec) -> float:
 
 
 def _engine_bytes(engine: EngineSpec) -> float:
-    """Returns the size of a built engine's weights."""
+    """Returns the bytes of a built engine's weights."""
     backend = get_backend(engine.backend)
     dtype = backend.weight_dtype(engine)
     # A CPU backend stores FP8 as floats. A GPU backend's engine is the same on either type of device.
@@ -99,15 +101,15 @@ def _engine_bytes(engine: EngineSpec) -> float:
     return model_sizes(engine.model).total_weights * dtype_bytes(dtype)
 
 
-def _download(model: Model, dtype: str | None) -> Iterator[_DiskUse]:
-    """Yields the download of the weight files that are not yet on this machine, if there are any."""
+def _pending_download(model: Model, dtype: str | None) -> Iterator[_DiskUse]:
+    """Yields the estimated disk use of the weight files that have yet to be downloaded, or nothing if none do."""
     if model.weights in (RANDOM_WEIGHTS, UNAVAILABLE_WEIGHTS):
         return
     try:
         folder = open_folder(model.source.name, model.source.revision)
         files = weight_files(folder)
         num_missing = sum(not folder.is_local(file) for file in files)
-    except Refused:  # which the model step has reported
+    except Refused:  # the model step has reported this
         return
     if num_missing:
         bytes_per_weight = dtype_bytes(dtype if dtype in DTYPE_BITS else "float16")

@@ -43,13 +43,13 @@ _MAX_VOCAB_PADDING = 0.01
 
 @dataclass(frozen=True)
 class DraftModel:
-    """A draft whose target has no limits yet, and so can still take any size."""
+    """A draft model, and how to describe its engine once the target's limits are chosen."""
 
     model: Model
     engine_for: Callable[[EngineSpec], EngineSpec]  # takes the target, and returns the draft's engine
-    shares_cache: bool  # it is the target's own model, and reads the target's KV cache
+    shares_cache: bool  # whether the draft is the target's own model, and reads the target's KV cache
     given: GivenEngine | None = None
-    resolved_settings: dict[str, str] = field(default_factory=dict)  # by dotted key, as a record keeps them
+    resolved_settings: dict[str, str] = field(default_factory=dict)  # the settings to record, by dotted key
 
     def required_bytes(self, target: EngineSpec, device: Device) -> int:
         """Returns the memory that the draft adds to the fullest device."""
@@ -88,7 +88,7 @@ class DraftModel:
 def plan_draft(
     config: Config, target: ResolvedModel, hardware: ResolvedHardware, findings: Findings
 ) -> DraftModel | None:
-    """Returns the draft, or None if no engine guesses. Raises Refused if the draft cannot be used."""
+    """Returns the draft, or None for `speculate=off` and `ngram`. Raises Refused if the draft cannot be used."""
     settings = config.settings.speculate
     if settings.name in ("off", "ngram"):
         return None
@@ -113,7 +113,7 @@ def plan_draft(
 
 
 def _given_draft(config: Config, folder: str, target: Model) -> DraftModel:
-    """Returns the draft that `speculate.engine` gives."""
+    """Returns the draft that `speculate.engine` gives. Raises Refused if it is unreadable or has other tokens."""
     path = absolute(folder)
     if path.is_dir() and not (path / MANIFEST).exists() and read_foreign_artifact(path):
         raise Refused(_mismatch_problem(config, "the engine's backend"))
@@ -125,7 +125,10 @@ def _given_draft(config: Config, folder: str, target: Model) -> DraftModel:
 
 
 def _published_model(config: Config, built: Model) -> Model:
-    """Returns the published model that a given engine was built from. Raises Refused if that has changed or gone."""
+    """Returns the published model that a given engine was built from. Raises Refused if that has changed or gone.
+
+    A model with random weights is returned as it is.
+    """
     if built.weights == RANDOM_WEIGHTS:
         return built
     source = built.source
@@ -141,7 +144,7 @@ def _published_model(config: Config, built: Model) -> Model:
 
 
 def _narrowest_weights(hardware: ResolvedHardware) -> Literal["int8", "int4"]:
-    """Returns the weight type with the fewest bits that the backend supports on the device."""
+    """Returns "int4", or "int8" on a GPU that is too old for the backend's int4 kernels."""
     sm = hardware.device.sm
     return "int8" if sm and sm < hardware.backend.gpu.int4_min_sm else "int4"
 
@@ -155,7 +158,11 @@ def _draft_weights(config: Config, hardware: ResolvedHardware) -> Literal["int8"
 
 
 def _quantized_copy(config: Config, model: Model, hardware: ResolvedHardware) -> DraftModel:
-    """Returns the draft for `speculate=self`. It has the cache key that `dtype=int4` gives, so both share a build."""
+    """Returns the draft for `speculate=self`: the target's engine with the weights that `speculate.dtype` asks for.
+
+    It has the cache key that the same `dtype` gives, so both share a build. Raises Refused for a model that was
+    published quantized.
+    """
     if model.scheme:
         cause = f"speculate=self would quantize a model that is published in {model.scheme.algo} a second time"
         raise Refused(Problem(cause, [_USE_NGRAM], _USE_SMALLER_MODEL))
@@ -173,7 +180,11 @@ def _quantized_copy(config: Config, model: Model, hardware: ResolvedHardware) ->
 def _smaller_model(
     config: Config, name: str, target: Model, hardware: ResolvedHardware, findings: Findings
 ) -> DraftModel:
-    """Returns the draft that `speculate.model` names. It has one rank, and holds one sequence."""
+    """Returns the draft that `speculate.model` names. It has one rank, and holds one sequence.
+
+    Raises Refused if the model cannot be read or has another vocabulary. Adds any obstacle to converting the model to
+    `findings`.
+    """
     own_findings = Findings()
     try:
         settings = config.cached(("draft", name), lambda: _model_settings(config, name))
@@ -208,7 +219,10 @@ def _model_settings(config: Config, name: str) -> ModelSettings:
 
 
 def _name_for_record(name: str, settings: ModelSettings, model: Model) -> str:
-    """Returns the draft's source where that says as much as its preset, since a record must run without presets."""
+    """Returns the `speculate.model` to record: the draft's source if that alone describes it, or else `name`.
+
+    A preset's name is the last resort, because a record should run without presets.
+    """
     source = model.source.name
     sets_only_source = structs.replace(settings, source=source, shape=None) == ModelSettings(source)
     needs_shape = settings.shape and model.weights in (RANDOM_WEIGHTS, UNAVAILABLE_WEIGHTS)
@@ -231,7 +245,10 @@ def _unusable_model_problem(config: Config, problem: Problem) -> Problem:
 
 
 def _check_vocabulary(config: Config, key: str, draft: Model, target: Model) -> None:
-    """Raises Refused, about the setting `key`, unless each token id means the same to the draft and its target."""
+    """Raises Refused, about the setting `key`, unless each token id means the same to the draft and its target.
+
+    Without both tokenizers and both models' weights, only the sizes of the vocabularies are compared.
+    """
     advice = "Give a model that has the same tokenizer"
     draft_size = draft.spec.vocab_size
     target_size = target.spec.vocab_size
@@ -239,7 +256,8 @@ def _check_vocabulary(config: Config, key: str, draft: Model, target: Model) -> 
         cause = f"has a vocabulary of {draft_size:,} tokens, and the model one of {target_size:,}"
         raise Refused(config.problem(key, cause, _USE_NGRAM, advice=advice))
 
-    if not (draft.tokenizer and target.tokenizer) or UNAVAILABLE_WEIGHTS in (draft.weights, target.weights):
+    lacks_weights = UNAVAILABLE_WEIGHTS in (draft.weights, target.weights)
+    if lacks_weights or not (draft.tokenizer and target.tokenizer):
         return
     if draft.tokenizer_files == target.tokenizer_files:
         return
@@ -256,7 +274,10 @@ def _check_vocabulary(config: Config, key: str, draft: Model, target: Model) -> 
 
 
 def check_draft(config: Config, draft: DraftModel, target: EngineSpec, device: Device, findings: Findings) -> None:
-    """Adds a problem if the draft cannot run beside this target, would not be faster, or breaks a backend's rule."""
+    """Adds a problem if the draft cannot run beside this target, would not be faster, or breaks a backend's rule.
+
+    The backend's obstacles to the draft are added too.
+    """
     engine = draft.engine_for(target)
     backend = get_backend(target.backend)
     requirement = _unmet_requirement(engine, target, draft.shares_cache) if draft.given else None
@@ -281,12 +302,15 @@ def check_draft(config: Config, draft: DraftModel, target: EngineSpec, device: D
 
 
 def as_draft_problem(problem: Problem) -> Problem:
-    """Returns a problem with the draft's engine. Its own fixes are dropped, since they would change the target."""
+    """Returns the problem reworded to be about the draft, with `speculate=ngram` as its only fix.
+
+    The problem's own fixes and advice are dropped, since they would change the target.
+    """
     return Problem(join_sentences(problem.format_cause()), [_USE_NGRAM], subject="The draft:")
 
 
 def _unmet_requirement(draft: EngineSpec, target: EngineSpec, shares_cache: bool) -> str | None:
-    """Returns what a given draft must have in order to run in the target's ranks, or None if it lacks nothing."""
+    """Returns the first thing that a given draft lacks to run in the target's ranks, such as "one rank", or None."""
     is_same = {
         "backend": draft.backend == target.backend,
         "backend.library": draft.options.get("library") == target.options.get("library"),

@@ -30,18 +30,19 @@ def engine_factory(
 ) -> Callable[[Limits], EngineSpec]:
     """Returns a function from limits to the model's engine. The limits are chosen last, since they depend on what fits.
 
-    `dtype` and `layout` are those in the settings, unless the engine is a draft.
+    `dtype` and `layout` are those in the settings, unless the engine is a draft. Problems and notes about the dtypes
+    are added to `findings`.
     """
     backend = hardware.backend
     device = hardware.device
     checkpoint_spec = CheckpointSpec(
-        model.weights,
-        model.adapter,
-        model.spec,
-        layout,
-        _compute_dtype(config, model, hardware, dtype, findings),
-        checkpoint.VERSIONS,
-        model.packing,
+        weights=model.weights,
+        adapter=model.adapter,
+        model=model.spec,
+        parallel=layout,
+        dtype=_compute_dtype(config, model, hardware, dtype, findings),
+        versions=checkpoint.VERSIONS,
+        packing=model.packing,
         adapts_parameters=model.adapts_parameters,
     )
     quantization = _quantization(config, model, device, dtype, findings)
@@ -51,13 +52,13 @@ def engine_factory(
 
     def make_engine(limits: Limits) -> EngineSpec:
         engine = EngineSpec(
-            checkpoint_spec,
-            backend.name,
-            limits,
-            quantization,
-            tokenizer_digest,
-            model.end_token_ids,
-            device.target,
+            checkpoint=checkpoint_spec,
+            backend=backend.name,
+            limits=limits,
+            quantization=quantization,
+            tokenizer=tokenizer_digest,
+            end_token_ids=model.end_token_ids,
+            target=device.target,
             options=options,
             kv_cache=kv_cache,
             generation_config=model.generation_config,
@@ -70,7 +71,10 @@ def engine_factory(
 def _compute_dtype(
     config: Config, model: Model, hardware: ResolvedHardware, dtype: DtypeSettings, findings: Findings
 ) -> Dtype:
-    """Returns the dtype of the checkpoint, which a GPU also computes in."""
+    """Returns the dtype of the checkpoint, which a GPU also computes in.
+
+    If the wanted dtype cannot be used, returns one that can, and adds a problem, or a note for `auto`.
+    """
     device = hardware.device
     if not hardware.backend.builder and model.published_dtype in get_args(Dtype):
         return _published_dtype(config, model, hardware, dtype.compute, findings)
@@ -105,7 +109,10 @@ def _why_no_bfloat16(device: Device) -> str:
 def _published_dtype(
     config: Config, model: Model, hardware: ResolvedHardware, requested: str, findings: Findings
 ) -> Dtype:
-    """Returns the dtype in the model's config.json, which a backend that reads the published folder computes in."""
+    """Returns the dtype in the model's config.json, which a backend that reads the published folder computes in.
+
+    Adds a problem if another dtype was requested, or if the model overflows the published one.
+    """
     published = cast(Dtype, model.published_dtype)
     name = hardware.backend.name
     if requested not in ("auto", published):
@@ -119,7 +126,10 @@ def _published_dtype(
 
 
 def _wide_range_dtype(config: Config, model: Model, device: Device, requested: str, findings: Findings) -> Dtype:
-    """Returns the dtype that a GPU computes in for a model that overflows float16."""
+    """Returns bfloat16 or float32, for a GPU and a model that overflows float16.
+
+    Adds a problem if the requested dtype cannot be used, or a note if `auto` falls back to float32.
+    """
     if requested == "float32":
         return "float32"
 
@@ -136,7 +146,10 @@ def _wide_range_dtype(config: Config, model: Model, device: Device, requested: s
 def _quantization(
     config: Config, model: Model, device: Device, dtype: DtypeSettings, findings: Findings
 ) -> Quantization | None:
-    """Returns how the builder quantizes the weights, or None if they stay as they were published."""
+    """Returns how the builder quantizes the weights, or None if they stay as they were published.
+
+    Adds a problem if a quantized model would be quantized again, and notes on settings that have no effect.
+    """
     group_keys = ("dtype.group_size", "dtype.method")
     if model.scheme:
         published_precision = model.packing.precision if model.packing else None

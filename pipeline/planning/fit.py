@@ -61,7 +61,8 @@ def _ranks_on_fullest_device(engine: EngineSpec, device: Device) -> list[Memory]
 def _distinct_shards(engine: EngineSpec) -> Iterable[Shard]:
     """Returns one shard of each size, since ranks that hold equal shares of like layers need the same memory."""
     model = engine.model
-    layers_differ = model.windows or engine.checkpoint.packing or (model.experts and model.experts.dense_layers)
+    has_dense_and_moe_layers = model.experts and model.experts.dense_layers
+    layers_differ = model.windows or engine.checkpoint.packing or has_dense_and_moe_layers
     by_size: dict[object, Shard] = {}
     for shard in shards(model, engine.parallel):
         layers = shard.layers if layers_differ else len(shard.layers)
@@ -71,18 +72,21 @@ def _distinct_shards(engine: EngineSpec) -> Iterable[Shard]:
 
 
 def _fits(engine: EngineSpec, device: Device) -> bool:
-    """Returns whether the engine fits. Anything fits a device whose memory is not known."""
+    """Returns whether the engine fits, without any draft. Anything fits a device whose memory is not known."""
     return not device.memory or required_bytes(engine, device) <= device.memory
 
 
 def _min_dense_moe_batch(engine: EngineSpec) -> int | None:
-    """Returns the larger batch size at which the engine's experts are built densely, and may need less memory."""
+    """Returns the larger batch size at which the experts are built densely and may need less memory, or None."""
     builder = get_backend(engine.backend).builder
     return builder.min_dense_moe_batch(engine) if builder else None
 
 
 def largest_limits(engine: EngineSpec, device: Device) -> tuple[int, int]:
-    """Returns the largest batch size that fits with the engine's other limits, and likewise the longest sequence."""
+    """Returns the largest batch size that fits with the engine's other limits, and likewise the longest sequence.
+
+    Either is 0 if nothing fits.
+    """
 
     def largest(name: str, low: int, high: int) -> int:
         """Returns the largest value of one limit that fits, or `low - 1` if none from `low` to `high` does."""
@@ -102,7 +106,10 @@ def largest_limits(engine: EngineSpec, device: Device) -> tuple[int, int]:
 
 
 def memory_problem(engine: EngineSpec, device: Device, min_seq_len: int, draft_bytes: int = 0) -> Problem:
-    """Returns the problem with an engine that does not fit beside its draft. No fix goes below `min_seq_len`."""
+    """Returns the problem for an engine that is known not to fit beside its draft's `draft_bytes`.
+
+    No fix lowers `max_seq_len` below `min_seq_len`.
+    """
     available = _with_less_memory(device, draft_bytes)
     ranks = _ranks_on_fullest_device(engine, device)
     cause = f"{_describe_need(engine, device, ranks)}. The {device.name} has {format_bytes(available.memory or 0)}"
@@ -139,7 +146,10 @@ def _describe_need(engine: EngineSpec, device: Device, ranks: list[Memory]) -> s
 
 
 def _memory_remedies(engine: EngineSpec, device: Device, min_seq_len: int) -> tuple[list[Fix], str]:
-    """Returns the fixes that make the engine fit the device, and advice unless a fix keeps the weights as they are."""
+    """Returns the fixes that make the engine fit the device, and advice on larger hardware.
+
+    The advice is empty unless there is no fix, or the first fix quantizes the weights.
+    """
     alternatives = _smaller_engines(engine, device, min_seq_len)
     fixes = [found.fix for found in find_fixes(alternatives, lambda other: _fits(other, device))]
 
@@ -157,7 +167,10 @@ def _memory_remedies(engine: EngineSpec, device: Device, min_seq_len: int) -> tu
 
 
 def measured_memory_problem(engine: EngineSpec, folder: Path, device: Device, min_seq_len: int) -> Problem | None:
-    """Returns the problem if the built engine in this folder does not fit, by the sizes that its builder measured."""
+    """Returns the problem if the built engine in this folder does not fit, by the sizes that its builder measured.
+
+    Returns None if it fits, if nothing was measured, or if the device's memory is not known.
+    """
     if not device.memory:
         return None
     measurements = read_manifest(folder).measured
@@ -185,7 +198,7 @@ def measured_memory_problem(engine: EngineSpec, folder: Path, device: Device, mi
 
 
 def build_memory_problem(engine: EngineSpec, device: Device, needed_bytes: int | None) -> Problem | None:
-    """Returns the problem if this machine has less memory than building one of the engine's ranks needs."""
+    """Returns the problem if this machine has less memory than the `needed_bytes` to build a rank, or else None."""
     builder = get_backend(engine.backend).builder
     if not (builder and needed_bytes):
         return None
@@ -204,7 +217,10 @@ def build_memory_problem(engine: EngineSpec, device: Device, needed_bytes: int |
 
 
 def _quantized_engines(engine: EngineSpec, device: Device) -> Iterator[Alternative]:
-    """Yields the engine in int8 and then in int4, where those have fewer bits and the GPU supports them."""
+    """Yields the engine in int8 and then in int4, where those have fewer bits and the GPU supports them.
+
+    Yields nothing for a model that was published quantized.
+    """
     if engine.checkpoint.packing:
         return
     if engine.precision not in ("fp8", "int8", "int4"):
@@ -218,7 +234,7 @@ def _quantized_engines(engine: EngineSpec, device: Device) -> Iterator[Alternati
 
 
 def _deeper_pipelines(engine: EngineSpec) -> Iterator[Alternative]:
-    """Yields the engine with two, four and eight times its pipeline stages."""
+    """Yields the engine with two, four and eight times its pipeline stages, as far as it has layers for them."""
     for factor in (2, 4, 8):
         pp = factor * engine.parallel.pp
         if pp <= engine.model.num_layers:
@@ -227,7 +243,7 @@ def _deeper_pipelines(engine: EngineSpec) -> Iterator[Alternative]:
 
 
 def _smaller_engines(engine: EngineSpec, device: Device, min_seq_len: int) -> Iterator[Alternative]:
-    """Yields the engine with ever lower limits, first with its own weights and then with quantized ones."""
+    """Yields the engine at each of `_lower_limits`, first with its own weights and then with quantized ones."""
     for dtype_fix, base in [Alternative({}, engine), *_quantized_engines(engine, device)]:
         for limits in _lower_limits(base, min_seq_len):
             fix = dict(dtype_fix)
@@ -238,7 +254,10 @@ def _smaller_engines(engine: EngineSpec, device: Device, min_seq_len: int) -> It
 
 
 def _lower_limits(engine: EngineSpec, min_seq_len: int) -> Iterator[Limits]:
-    """Yields the engine's limits, then halves the batch size down to 1, and then halves the sequence length."""
+    """Yields the engine's limits, then halves the batch size down to 1, and then halves the sequence length.
+
+    Last comes a larger batch size, if a mixture of experts may need less memory at one.
+    """
     limits = engine.limits
     batch_size = limits.max_batch_size
     while batch_size:
@@ -251,7 +270,6 @@ def _lower_limits(engine: EngineSpec, min_seq_len: int) -> Iterator[Limits]:
         yield replace(single, max_seq_len=seq_len, max_input_len=min(limits.max_input_len, seq_len - 1))
         seq_len //= 2
 
-    # The last resort is a larger batch, at which a mixture of experts can need less memory.
     dense_batch_size = _min_dense_moe_batch(replace(engine, limits=single))
     if dense_batch_size:
         yield replace(limits, max_batch_size=dense_batch_size)

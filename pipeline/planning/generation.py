@@ -16,11 +16,15 @@ from pipeline.text import join_first
 MAX_NEW_TOKENS_KEY = "generation.max_new_tokens"
 SCHEMA_ANSWER_TOKENS = 1024
 _ORIGIN = "the model's generation_config.json"
-_MIN_LOGIT_BIAS = -100.0  # which bans a token
+_MIN_LOGIT_BIAS = -100.0  # the bias that bans a token
 
 
 def follow_generation_config(config: Config, model: Model, findings: Findings, *, for_server: bool) -> Config:
-    """Returns the config with the model's penalties and stop strings, and for a server its sampling settings too."""
+    """Returns the config with defaults from the model's generation_config.json, for settings that the user left open.
+
+    These are the penalties, suppressed tokens and stop strings, and for a server the sampling settings too. Adds a
+    problem for each invalid value, and for fields that no setting supports. A record's config is unchanged.
+    """
     if config.is_recorded or not config.settings.generation_config:  # a record has every setting as it was used
         return config
     published = model.generation_config
@@ -49,7 +53,7 @@ def follow_generation_config(config: Config, model: Model, findings: Findings, *
 def _as_generation_settings(
     published: Mapping[str, Any], generation: Generation, *, with_sampling: bool
 ) -> dict[str, Any]:
-    """Returns the fields of generation_config.json under our names. Those that the file lacks are None."""
+    """Returns the fields of generation_config.json by our `generation` names. One that is unset is None or absent."""
     values = {name: published.get(name) for name in PENALTIES}
     if with_sampling:
         values |= {name: published.get(name) for name in SAMPLING}
@@ -67,7 +71,10 @@ def needs_whole_answers(config: Config) -> bool:
 
 
 def with_room_for_schema(config: Config, limits: FixedLimits, prompts: Sequence[Prompt]) -> Config:
-    """Returns the config with a default `max_new_tokens` that lets a JSON answer end, since half of one is useless."""
+    """Returns the config with a default `max_new_tokens` that lets a JSON answer end, since half of one is useless.
+
+    The config is unchanged without a JSON schema or prompts, or if the length was chosen or recorded.
+    """
     has_own_length = MAX_NEW_TOKENS_KEY in config.chosen or config.is_recorded
     if has_own_length or not prompts or not needs_whole_answers(config):
         return config

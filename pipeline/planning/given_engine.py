@@ -23,7 +23,7 @@ class GivenEngine:
     """An engine that the user gave as a folder, and the model that it was built from."""
 
     path: Path
-    key: str | None  # None for another tool's engine, which has no manifest
+    key: str | None  # the cache key; None for another tool's engine, which has no manifest
     spec: EngineSpec
     model: Model
 
@@ -33,9 +33,10 @@ class GivenEngine:
 
 
 def open_engine(config: Config, folder: str, *, key: str = "engine", model_key: str = "model.source") -> GivenEngine:
-    """Returns the engine that this tool built in the folder. Raises Refused, about the setting `key`, if there is none.
+    """Returns the engine that this tool built in the folder.
 
-    `model_key` is the setting that takes a published model, for a user who gave one here.
+    Raises Refused, about the setting `key`, if the engine is missing, damaged or from a later release. `model_key` is
+    the setting that takes a published model, for a user who gave one here.
     """
     path = absolute(folder)
     if not path.is_dir():
@@ -88,7 +89,7 @@ def _read_engine(config: Config, key: str, path: Path) -> tuple[Manifest, Engine
 
 
 def why_not_an_artifact(path: Path, model_key: str = "model.source") -> str:
-    """Returns what a path is instead of an engine or checkpoint, and what to give. The text follows the path."""
+    """Returns the rest of a sentence that begins with the path: why it is no engine or checkpoint, and what to give."""
     if StoredRun(path).result_file.is_file():
         with suppress(Refused):
             build = StoredRun(path).read_result().stages.get("build")

@@ -27,7 +27,10 @@ class ResolvedHardware:
 
 
 def plan_hardware(config: Config, model: ResolvedModel, findings: Findings) -> ResolvedHardware:
-    """Returns the backend and the device that it computes on. Raises Refused if they contradict each other."""
+    """Returns the backend and the device that it computes on, and adds any problem with a stated layout.
+
+    Raises Refused if the two contradict each other, or if a GPU is only half described.
+    """
     hardware = config.settings.hardware
     names_gpu = _names_a_gpu(hardware)
     if names_gpu and (hardware.sm is None or hardware.memory_gib == "auto"):
@@ -66,7 +69,10 @@ def _cpu_device(hardware: HardwareSettings) -> Device:
 
 
 def _gpu_device(config: Config, given: EngineSpec | None) -> Device:
-    """Returns the GPU that `hardware` names, or else this machine's, or else the one that the given engine is for."""
+    """Returns the GPU that `hardware` names, or else this machine's, or else the one that the given engine is for.
+
+    Failing all three, returns a GPU of unknown architecture. A stated memory or count overrides what was found.
+    """
     hardware = config.settings.hardware
     stated_memory = _stated_memory_bytes(hardware)
     stated_count = None if hardware.count == "auto" else hardware.count
@@ -94,7 +100,7 @@ def _gpu_device(config: Config, given: EngineSpec | None) -> Device:
 
 
 def _choose_backend(config: Config, findings: Findings) -> Backend:
-    """Returns the backend for `backend=auto`."""
+    """Returns the backend for `backend=auto`: one for the named or local GPU if possible, or else the CPU's default."""
     hardware = config.settings.hardware
     # A setting that only some backends read, such as backend.library, asks for one of those.
     changed = {name for name in BackendSettings.__struct_fields__ if config.changed(f"backend.{name}")}
@@ -111,7 +117,10 @@ def _choose_backend(config: Config, findings: Findings) -> Backend:
 
 
 def _backend_for_local_gpu(candidates: list[Backend], devices: tuple[int, ...], findings: Findings) -> Backend | None:
-    """Returns the first candidate that can run on this machine's GPU, if any. A note says what the others lack."""
+    """Returns the first candidate that can run on this machine's GPU, or None if none can or there is no GPU.
+
+    Adds a note on what the candidates before it lack, or on why a driver shows no GPU.
+    """
     survey = survey_gpus()
     if not survey.gpus:
         if survey.has_driver:
@@ -140,7 +149,10 @@ def first_local_gpu(device: Device, launch: Launch) -> int | None:
 
 
 def check_devices(config: Config, engine: EngineSpec, device: Device, launch: Launch, findings: Findings) -> None:
-    """Adds a problem or an obstacle unless every rank has a GPU of its own, of the kind that the engine is for."""
+    """Adds a problem or an obstacle unless every rank has a GPU of its own, of the kind that the engine is for.
+
+    Does nothing for a CPU. This machine's own GPUs are checked only with `launch=local`.
+    """
     if not device.is_gpu:
         return
     backend = get_backend(engine.backend)
@@ -150,7 +162,8 @@ def check_devices(config: Config, engine: EngineSpec, device: Device, launch: La
     hardware = config.settings.hardware
     num_ranks = launch.ranks_per_host
     has_duplicates = len(set(launch.devices)) < len(launch.devices)
-    if has_duplicates or 0 < len(launch.devices) < num_ranks:
+    lists_too_few = 0 < len(launch.devices) < num_ranks
+    if has_duplicates or lists_too_few:
         shortfall = f"{config.cite('launch.devices')} does not list so many different ones"
         findings.add(Problem(f"{_ranks_need_gpus(num_ranks)}, but {shortfall}", advice=f"List {num_ranks}"))
     elif hardware.count != "auto" and num_ranks > hardware.count:

@@ -30,12 +30,12 @@ class PoolBudget:
 
     pool: KvPool
     device: Device
-    min_bytes: int  # with the smallest pool
-    bytes_per_token: float  # that each further token adds
+    min_bytes: int  # the memory that the device needs with the smallest pool
+    bytes_per_token: float  # the memory that each further token adds
 
     @staticmethod
     def of(engine: EngineSpec, device: Device, min_bytes: int) -> "PoolBudget | None":
-        """Returns the engine's budget, or None if its KV cache is not paged."""
+        """Returns the engine's budget, or None if its KV cache is not paged. `min_bytes` includes the smallest pool."""
         pool = kv_pool_of(engine)
         if not pool:
             return None
@@ -56,7 +56,10 @@ class PoolBudget:
         return self.pool.least + spare_blocks * self.pool.block_size
 
     def auto_pool(self, memory: int | None) -> int:
-        """Returns the tokens for `auto`: as many as fit, and as a full batch can use."""
+        """Returns the tokens for `auto`: as many as fit in `memory`, but no more than a full batch can use.
+
+        An unknown `memory` gives the smallest pool.
+        """
         if memory is None:  # the machine that runs the engine plans it again
             return self.pool.least
         return min(self.pool.most, self.largest_pool(memory))
@@ -73,7 +76,8 @@ def plan_kv_cache(
 ) -> int | None:
     """Returns the tokens in each rank's pool, or None if there is no pool or the backend sizes its own.
 
-    The memory that other processes hold counts only if the command `will_load` the engine.
+    The memory that other processes hold counts only if the command `will_load` the engine. Adds a problem or an
+    obstacle if the pool is too small or too large.
     """
     backend = get_backend(engine.backend)
     stated = config.settings.limits.kv_cache_tokens
@@ -98,7 +102,10 @@ def plan_kv_cache(
 
 
 def with_pool_size(ranks: Sequence[RankPlan], engine: EngineSpec, num_tokens: int | None) -> tuple[RankPlan, ...]:
-    """Returns the ranks with a pool of this size in their memory forecasts, in place of the smallest pool."""
+    """Returns the ranks with a pool of this size in their memory forecasts, in place of the smallest pool.
+
+    Without a paged cache or a size, the ranks are unchanged.
+    """
     pool = kv_pool_of(engine)
     if not (pool and num_tokens):
         return tuple(ranks)
@@ -111,7 +118,10 @@ def with_pool_size(ranks: Sequence[RankPlan], engine: EngineSpec, num_tokens: in
 
 
 def _requested_tokens(config: Config, engine: EngineSpec, budget: PoolBudget, findings: Findings) -> int:
-    """Returns the pool's tokens on an idle device: those that the user stated, or else the most that are of use."""
+    """Returns the pool's tokens on an idle device: the stated number in whole blocks, or else those of `auto`.
+
+    Adds a problem if the stated pool is too small, or an obstacle if `auto` does not know the hosts' memory.
+    """
     stated = config.settings.limits.kv_cache_tokens
     if stated != "auto":
         num_tokens = budget.pool.in_whole_blocks(stated)
@@ -127,7 +137,7 @@ def _requested_tokens(config: Config, engine: EngineSpec, budget: PoolBudget, fi
 
 
 def _least_free_bytes(launch: Launch) -> int | None:
-    """Returns the least memory that is free on any of the ranks' GPUs, or None if this machine has none."""
+    """Returns the free bytes of the fullest of the ranks' GPUs, or None if this machine has none of those GPUs."""
     survey = survey_gpus()
     gpus = list(survey.select(launch.devices).values())[: launch.ranks_per_host]
     return min(map(survey.free_bytes, gpus), default=None)
@@ -166,7 +176,10 @@ def _too_large_problem(config: Config, budget: PoolBudget, num_tokens: int, memo
 
 
 def _report_too_large(config: Config, budget: PoolBudget, num_tokens: int, memory: int, findings: Findings) -> None:
-    """Adds a problem if the pool exceeds a device that the user described, or an obstacle for one that is here."""
+    """Reports a pool that exceeds `memory`: as a problem on a declared device, or else as an obstacle to the run.
+
+    Reports nothing if even the smallest pool is too large.
+    """
     if budget.min_bytes > memory:
         return  # no pool fits, which the stages step reports as a problem with the engine
     available = f"the {budget.device.name} has {format_bytes(memory)}"
@@ -180,7 +193,10 @@ def _report_too_large(config: Config, budget: PoolBudget, num_tokens: int, memor
 def _fit_beside_other_processes(
     config: Config, budget: PoolBudget, num_tokens: int, free_bytes: int, findings: Findings, *, will_load: bool
 ) -> int:
-    """Returns the pool's tokens. A command that loads no engine plans for an idle GPU, and only notes a busy one."""
+    """Returns the pool's tokens on a GPU that has only `free_bytes` free. Only an `auto` pool shrinks to fit.
+
+    A pool that does not fit is an obstacle to the run. Without `will_load`, nothing shrinks and it is only a note.
+    """
     available = f"only {format_bytes(free_bytes)} of the GPU is free"
     if budget.min_bytes > free_bytes:
         cause = f"The engine needs at least {format_bytes(budget.min_bytes)}, and {available}"

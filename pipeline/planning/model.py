@@ -26,7 +26,7 @@ class ResolvedModel:
     """The result of the model step."""
 
     model: Model
-    given: GivenEngine | None = None  # with `engine=`
+    given: GivenEngine | None = None  # the engine that `engine=` gives
 
     @property
     def given_spec(self) -> EngineSpec | None:
@@ -48,9 +48,10 @@ def resolve_model_cached(
     converted: bool = True,
     source_key: str = "model.source",
 ) -> Model:
-    """Returns what `resolve_model` does, with the same findings, but reads each model only once for a whole sweep.
+    """Returns the result of `resolve_model`, but reads each model only once for a whole sweep.
 
-    A model's tokenizer alone takes longer to load than the rest of a plan takes.
+    Every call adds the same findings, and raises the same Refused. The cache is there because a model's tokenizer alone
+    takes longer to load than the rest of a plan takes.
     """
 
     def resolve() -> tuple[Model | Refused, Findings]:
@@ -70,7 +71,10 @@ def resolve_model_cached(
 
 
 def _resolve_published_model(config: Config, findings: Findings) -> Model:
-    """Returns the model that `model.source` names. If it cannot be converted, the fixes are backends that need not."""
+    """Returns the model that `model.source` names. Raises Refused if it cannot be read.
+
+    If it only cannot be converted, the refusal suggests the backends that load it unconverted.
+    """
     backend_name = config.settings.backend.name
     converted = backend_name == "auto" or get_backend(backend_name).builder is not None
     try:
@@ -95,7 +99,10 @@ def _backends_that_load_unconverted(config: Config) -> list[str]:
 
 
 def _resolve_given_engine(config: Config, folder: str, findings: Findings) -> ResolvedModel:
-    """Returns the engine in the folder, and its model. Only a setting that the user stated can contradict them."""
+    """Returns the engine in the folder, and its model. Raises Refused if the folder holds no usable engine.
+
+    Adds a problem for each stated setting that contradicts them, and an obstacle if the engine has no tokenizer.
+    """
     path = absolute(folder)
     if path.is_dir() and not (path / MANIFEST).exists():
         artifact = read_foreign_artifact(path)
@@ -126,7 +133,11 @@ def _check_stated_settings(config: Config, engine: EngineSpec, findings: Finding
 
 
 def _check_stated_model(config: Config, given: GivenEngine, findings: Findings) -> Source:
-    """Returns where the engine's model is now. Adds a problem if the stated model or tokenizer is not the engine's."""
+    """Adds a problem if the stated model or tokenizer is not the engine's, and returns the source to record.
+
+    That is the stated source, or the engine's own if the weights cannot be compared. Raises Refused if the stated model
+    cannot be read.
+    """
     built = given.model
     settings = config.settings.model
     if not config.stated("model.source"):

@@ -42,16 +42,17 @@ class _Purpose:
     until: Stage | None  # the last stage that the command executes. None plans all four, and executes none
     with_prompts: bool
     for_server: bool = False
-    is_trial: bool = False  # it only tries other settings, so what this machine lacks refuses nothing
+    is_trial: bool = False  # a trial only tries other settings, so what this machine lacks refuses nothing
 
 
 _TRIAL = _Purpose(until=None, with_prompts=False, is_trial=True)
 
 
 def make_plan(config: Config, until: Stage | None, *, with_prompts: bool = True, for_server: bool = False) -> Plan:
-    """Returns the Plan, with everything resolved and checked up to the stage `until`. Raises Refused.
+    """Returns the Plan, with everything resolved and checked up to the stage `until`.
 
-    With `until=None`, all four stages are planned for a command that executes none.
+    With `until=None`, all four stages are planned for a command that executes none. Raises Refused with every problem
+    that was found.
     """
     try:
         plan = _decide(config, _Purpose(until, with_prompts, for_server))
@@ -106,7 +107,7 @@ def _plan_evaluation(
 
 
 def _stages_that_must_work_here(purpose: _Purpose, model: ResolvedModel, hardware: ResolvedHardware) -> Sequence[Stage]:
-    """Returns the stages whose obstacles refuse the plan. The plan only lists those of the other stages."""
+    """Returns the stages whose obstacles refuse the plan. Obstacles to other stages are only listed in the Plan."""
     if purpose.until:
         return STAGES[: STAGES.index(purpose.until) + 1]
     is_for_another_machine = hardware.device.declared and hardware.device.is_gpu
@@ -189,7 +190,10 @@ def _resolved_settings(
 
 
 def _keep_working_fixes(config: Config, problem: Problem, all_problems: Sequence[Problem]) -> Problem:
-    """Returns the problem without the fixes that would bring a new problem of their own."""
+    """Returns the problem without the fixes that would bring a new problem of their own.
+
+    If no fix is left, the problem gets advice in their place.
+    """
     if not problem.fixes:
         return problem
 
@@ -201,7 +205,8 @@ def _keep_working_fixes(config: Config, problem: Problem, all_problems: Sequence
 
     for fix, new_problems in outcomes:
         # Where only the hardware is too small or too old, that backend is still the one to use.
-        if "backend" in fix and problem.limit is None and all(new.limit for new in new_problems):
+        only_hardware_falls_short = problem.limit is None and all(new.limit for new in new_problems)
+        if "backend" in fix and only_hardware_falls_short:
             lead_in = f"With {cite('backend', fix['backend'])} only the hardware falls short"
             advice = join_sentences(problem.advice, lead_in, *(new.sentence() for new in new_problems))
             return problem._replace(fixes=(), advice=advice)
@@ -209,7 +214,10 @@ def _keep_working_fixes(config: Config, problem: Problem, all_problems: Sequence
 
 
 def _new_problems_with(config: Config, fix: Fix, known_causes: set[str]) -> list[Problem]:
-    """Returns the problems, other than known ones, of a plan with this fix. Only another backend or dtype is tried."""
+    """Returns the problems of a trial plan with this fix, except those whose causes are in `known_causes`.
+
+    Only a fix that changes the backend or the dtype is tried. Any other gives an empty list.
+    """
     if not _KEYS_TO_VERIFY & fix.keys():
         return []
     overrides = [cite(key, value) for key, value in fix.items()]

@@ -52,14 +52,17 @@ class NeededEngines:
 
     def __init__(self, records: Iterable[Path]) -> None:
         """Takes records to look at besides those registered in the cache, which lacks moved and older ones."""
-        self._records: dict[str, list[Path]] = defaultdict(list)  # by the engine's key
+        self._records: dict[str, list[Path]] = defaultdict(list)  # the records that use each engine, by its key
         for record in records:
             with suppress(Refused):
                 for built in StoredRun(record).read_plan().builds:
                     self._records[str(built.stages["build"].key)].append(record)
 
     def why_kept(self, engine: Path) -> str | None:
-        """Returns why the engine must stay in the cache, or None if it may be removed."""
+        """Returns why the engine must stay in the cache, or None if it may be removed.
+
+        An engine may be removed if no record needs it, or if one that does could build it again.
+        """
         reason = None
         for record in dict.fromkeys([*self._records[engine.name], *registered_records(engine)]):
             try:

@@ -30,7 +30,7 @@ from pipeline.spec.model import Layout
 from pipeline.spec.plan import Findings
 from pipeline.text import pluralize
 
-_MAX_RUNNERS_UP = 3  # shown with fewer devices than the best, and again with as many or more
+_MAX_RUNNERS_UP = 3  # the limit for those with fewer devices than the best, and again for the rest
 _ARRIVALS_S = 60  # how long requests must keep arriving for a queue to show
 _MIN_REQUESTS = 32
 _MAX_REQUESTS = 1_000_000
@@ -56,7 +56,10 @@ class LayoutSearch:
         self._budget = device_budget(config, hardware.device)
 
     def choose(self, findings: Findings) -> Sizing:
-        """Returns the best layout, its runners-up and a command that measures it. Raises Refused if none will do."""
+        """Returns the best layout, its runners-up and a command that measures it. Raises Refused if none will do.
+
+        Adds notes on the choice to `findings`.
+        """
         result = self._search(self._budget)
         if not result.passing:
             raise Refused(self._no_layout_problem(result.layouts))
@@ -71,12 +74,13 @@ class LayoutSearch:
         passing = self._search(self._budget, only_improvements=True).passing
         if passing and passing[-1].forecast:
             return Sizing(passing[-1].as_candidate(), (), ())
-        return self.choose(findings)  # which says why, if there is none
+        return self.choose(findings)  # the full search says why, if no layout will do
 
     def _search(self, budget: DeviceBudget, *, only_improvements: bool = False) -> _SearchResult:
-        """Tries the layouts from the smallest up, each with its fewest replicas. Raises Refused if none is allowed.
+        """Returns the result of trying the layouts from the smallest up, each with its fewest replicas.
 
-        With `only_improvements`, a trial is made only if it has fewer ranks than every trial that has passed.
+        With `only_improvements`, a trial is made only if it has fewer ranks than every trial that has passed. Raises
+        Refused if the backend's rules refuse every layout.
         """
         result = _SearchResult([], [])
         refusals = []
@@ -100,7 +104,7 @@ class LayoutSearch:
                 result.passing.append(trial)
 
         if not result.layouts:
-            raise refusals[0]  # that of the smallest layout, which has only what the user stated
+            raise refusals[0]  # the smallest layout has only what the user stated
         return result
 
     def _is_search_over(self, layout: Layout, passing: Sequence[LayoutTrial], *, only_improvements: bool) -> bool:
@@ -130,7 +134,7 @@ class LayoutSearch:
         return ReplicaTrials(engine, self._device, budget, self._demand)
 
     def _best_of(self, passing: Sequence[LayoutTrial]) -> LayoutTrial:
-        """Returns the trial with the fewest ranks. Ties go by the objective, and then by the time of a request."""
+        """Returns the trial with the fewest ranks. Ties go by the objective, then by latency or else by memory."""
 
         def cost(trial: LayoutTrial) -> tuple[float, ...]:
             latency_or_memory = trial.metrics.get("e2el_ms", trial.metrics[PEAK_MEMORY])
@@ -139,7 +143,7 @@ class LayoutSearch:
         return min(passing, key=cost)
 
     def _objective_cost(self, trial: LayoutTrial) -> float:
-        """Returns the forecast of `select.objective`, signed so that lower is better, or 0 if there is none."""
+        """Returns the forecast of `select.objective`, signed so that lower is better, or 0 if it has no forecast."""
         select = self._settings.select
         better = get_metric(select.objective).better if select.prefer == "auto" else select.prefer
         if select.objective not in trial.metrics:
@@ -194,7 +198,7 @@ class LayoutSearch:
         return replace(trial.as_candidate(), lost=reason, close=is_close)
 
     def _check_needs_no_forecast(self) -> None:
-        """Raises Refused if a bound or the load depends on speed. It is for a device whose rates are not known."""
+        """Raises Refused if a bound or an arrival rate needs a forecast of speed. Call it only when there is none."""
         keys = [bound.key for bound in bounds_of(self._settings.select) if bound.metric in FORECAST_METRICS]
         load = self._demand.stated_load
         if load and load.arrival_rate:
@@ -232,7 +236,7 @@ class LayoutSearch:
         return notes
 
     def _advice_to_state_a_load(self, trial: LayoutTrial) -> str:
-        """Returns advice if a bound asks for throughput, but no load lets the batch grow. Otherwise it is empty."""
+        """Returns advice to state a load if a bound asks for throughput and the batch is the default, or else ""."""
         asks_throughput = any(bound.asks_throughput for bound in bounds_of(self._settings.select))
         is_batch_default = not self._demand.stated_load and self._settings.limits.max_batch_size == "auto"
         if not (asks_throughput and is_batch_default and trial.forecast):
@@ -262,7 +266,10 @@ class LayoutSearch:
         return Problem(cause, fixes, advice, key="parallel", value="auto")
 
     def _advice_without_layout(self, nearest: LayoutTrial) -> tuple[str, list[Fix]]:
-        """Returns advice on the load or the hardware, and a fix if a larger `hardware.count` is all that it takes."""
+        """Returns the advice and the fixes for a search that found no layout.
+
+        The only fix is a larger `hardware.count`. To find that, this searches again with no limit on the GPUs.
+        """
         about_misses = next((miss.advice for miss in nearest.misses if miss.advice), "")
         about_load = self._advice_to_state_a_load(nearest) or about_misses
         if about_load:

@@ -34,7 +34,10 @@ def check_speculation(config: Config, hardware: ResolvedHardware, findings: Find
 
 
 def check_exactness(config: Config, engine: EngineSpec, findings: Findings) -> None:
-    """Adds a problem if speculation could change the engine's tokens, or only a note with `speculate.exact=false`."""
+    """Adds a problem if speculation could change the engine's tokens, or only a note with `speculate.exact=false`.
+
+    Also notes that beam search does not speculate.
+    """
     settings = config.settings.speculate
     if settings.name == "off":
         return

@@ -56,7 +56,10 @@ class ResolvedStages:
 def plan_stages(
     model: ResolvedModel, engine: ResolvedEngine, evaluation: EvaluationPlan, findings: Findings, *, last_stage: Stage
 ) -> ResolvedStages:
-    """Returns what each stage does, for the engine and for its draft. The stages after `last_stage` are skipped."""
+    """Returns what each stage does, for the engine and for its draft. The stages after `last_stage` are skipped.
+
+    Adds the problems and obstacles of the draft, the memory, the folders and the disk to `findings`.
+    """
     settings = engine.config.settings
     output_dir = absolute(settings.output_dir)
     cache_dir = absolute(settings.cache_dir)
@@ -69,7 +72,7 @@ def plan_stages(
         check_draft(engine.config, draft, engine.spec, engine.device, findings)
         draft_spec = draft.engine_for(engine.spec)
         all_stages = _stage_plans(draft_spec, draft.given, cache_dir, last_stage, has_checks=False)
-        draft_stages = {stage: all_stages[stage] for stage in STAGES[:2]}
+        draft_stages = {stage: all_stages[stage] for stage in STAGES[:2]}  # only convert and build
         draft_plan = DraftPlan(draft.model.source, draft_spec, draft_stages, draft.shares_cache)
         builds.append(PlannedBuild("draft", draft.model, draft_spec, draft_stages))
         problem = fit.build_memory_problem(draft_spec, engine.device, draft_stages["build"].host_memory)
@@ -108,7 +111,7 @@ def _check_device_memory(model: Model, engine: ResolvedEngine, build: StagePlan,
 
 
 def _device_memory_problem(model: Model, engine: ResolvedEngine, build: StagePlan) -> Problem | None:
-    """Returns the problem if the engine does not fit with its smallest KV cache, as forecast or as it was built."""
+    """Returns the problem if the engine with its smallest KV cache does not fit, as estimated or as built, or None."""
     demand = engine.demand
     min_seq_len = demand.workload.min_seq_len
     if not demand.fits(engine.spec, engine.device):
@@ -165,7 +168,10 @@ def _reuse_or_build(entry: CacheEntry) -> StagePlan:
 
 
 def _why_not_cached(entry: CacheEntry) -> str:
-    """Returns which inputs differ from those of the most similar cached artifact, or the newest of equally similar."""
+    """Returns why the cache lacks this artifact: the inputs that differ from the most similar one of its model.
+
+    Of equally similar artifacts the newest is taken. If the cache has none of this model, the text says that.
+    """
     new = _inputs_by_setting(msgspec.json.decode(msgspec.json.encode(key_fields(entry.inputs))))
 
     same_model = []
@@ -194,6 +200,9 @@ def _inputs_by_setting(inputs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _changed_keys(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """Returns the keys whose values differ, including those that `new` omits since they are back at their defaults."""
+    """Returns the keys whose values differ, including those that `new` omits since they are back at their defaults.
+
+    A key is left out if `new` has a plain value in place of its whole section.
+    """
     omitted = [key for key in old if key not in new and key.rpartition(".")[0] not in new]
     return [key for key in (*new, *omitted) if old.get(key) != new.get(key)]

@@ -25,7 +25,7 @@ from pipeline.text import MIB, format_bytes
 PEAK_MEMORY = "peak_memory_mib"
 DISTANCE_TOLERANCE = 1.05  # trials whose distances differ by less than this factor count as equally near
 _MAX_CAPACITY_USED = 0.9  # beyond this, a small error in the forecast is a large one in latency
-_HOPELESS_WEIGHT_SHARE = 1.1  # of a device's memory, taken by the layers' weights alone
+_HOPELESS_WEIGHT_SHARE = 1.1  # layer weights beyond this share of a device's memory surely do not fit
 # These multiply a miss's factor. So a layout that fits is nearer than any that does not, and one that answers is
 # nearer than any whose queue grows without end.
 _TOO_LARGE_PENALTY = 1e24
@@ -39,9 +39,9 @@ class Miss(NamedTuple):
     factor: float  # how far off the deployment is, from 1 up
     description: str
     is_close: bool = False  # the forecast's range reaches what was asked
-    fix: Fix | None = None  # asks for no more than the deployment gives
-    replicas_help: bool = True
-    advice: str = ""  # where a faster GPU would not help
+    fix: Fix | None = None  # overrides that ask for no more than the deployment gives
+    replicas_help: bool = True  # whether more replicas would lessen the miss
+    advice: str = ""  # what to do instead, if a faster GPU would not help
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class LayoutTrial:
 
     deployment: Deployment
     forecast: Forecast | None
-    metrics: dict[str, Range]  # empty if the engine does not fit
+    metrics: dict[str, Range]  # by metric name; empty if the engine does not fit
     misses: list[Miss]
 
     @property
@@ -117,7 +117,10 @@ class ReplicaTrials:
         return range(self.replica_counts.start, stop)
 
     def with_fewest_replicas(self, counts: range | None = None) -> LayoutTrial:
-        """Returns the first trial that more replicas would not help, or else the last. `counts` narrows the choice."""
+        """Returns the trial with the fewest replicas that more would not help, or else the one with the most.
+
+        The numbers of replicas to try are `counts`, or all the allowed ones if that is None or empty.
+        """
         counts = counts or self.replica_counts
 
         def is_enough(replicas: int) -> bool:
@@ -126,7 +129,7 @@ class ReplicaTrials:
         stop = 1
         while stop < len(counts) and not is_enough(counts[stop - 1]):  # most answers are small
             stop *= 2
-        index = bisect_left(counts, True, stop // 2, min(stop, len(counts)) - 1, key=is_enough)
+        index = bisect_left(counts, True, lo=stop // 2, hi=min(stop, len(counts)) - 1, key=is_enough)
         return self.trial(counts[index])
 
     def nearest(self) -> LayoutTrial:
@@ -143,7 +146,7 @@ class ReplicaTrials:
         """Returns the memory of the fullest device, or only a lower bound if that is far too much already."""
         memory = self._device.memory
         if memory and self._weight_bytes_per_rank > _HOPELESS_WEIGHT_SHARE * memory:
-            return self._weight_bytes_per_rank  # which saves counting each rank's tensors
+            return self._weight_bytes_per_rank  # this saves counting each rank's tensors
         key = (limits, ranks_per_device)
         if key not in self._required_bytes_cache:
             device = replace(self._device, ranks=ranks_per_device)
@@ -173,7 +176,7 @@ class ReplicaTrials:
             place = "GPU" if device.is_gpu else "host"
             description = f"it needs at least {format_bytes(used_bytes)} on a {place} of {format_bytes(device.memory)}"
             miss = Miss(_TOO_LARGE_PENALTY * used_bytes / device.memory, description, replicas_help=False)
-            return LayoutTrial(deployment, None, {}, [miss])
+            return LayoutTrial(deployment, forecast=None, metrics={}, misses=[miss])
 
         forecast = self._demand.forecast(deployment)
         metrics = forecast_metrics(forecast, count_devices(deployment)) if forecast else {}
@@ -212,7 +215,8 @@ def _load_misses(deployment: Deployment, demand: Demand, forecast: Forecast | No
         if used > _MAX_CAPACITY_USED:
             factor = used / _MAX_CAPACITY_USED
             description = f"the load takes {used:.0%} of its capacity, over the {_MAX_CAPACITY_USED:.0%} allowed"
-            misses.append(Miss(factor, description, factor <= forecast.tpot_ms.expected / forecast.tpot_ms.low))
+            is_close = factor <= forecast.tpot_ms.expected / forecast.tpot_ms.low
+            misses.append(Miss(factor, description, is_close))
     return misses
 
 
@@ -240,4 +244,6 @@ def _bound_miss(bound: Bound, metric: Range, forecast: Forecast | None) -> Miss 
         advice = "That is all that arrives, so raise evaluate.arrival_rate"
 
     is_close = metric.low <= bound.limit <= metric.high
-    return Miss(larger / max(smaller, 1e-3), description, is_close, {bound.key: reachable_limit}, replicas_help, advice)
+    factor = larger / max(smaller, 1e-3)  # the smaller figure may be 0
+    fix = {bound.key: reachable_limit}
+    return Miss(factor, description, is_close, fix=fix, replicas_help=replicas_help, advice=advice)

@@ -25,7 +25,7 @@ from pipeline.spec.work import GivenPrompts, Prompt
 class ResolvedWorkload:
     """The result of the workload step."""
 
-    config: Config  # with the generation settings that the user left open filled in
+    config: Config  # the config, with the generation settings that the user left open filled in
     summary: Workload
     prompts: tuple[Prompt, ...]  # empty if they could not be tokenized
     fixed_limits: FixedLimits
@@ -41,7 +41,10 @@ def plan_workload(
     *,
     for_server: bool,
 ) -> ResolvedWorkload:
-    """Returns the work that the engine must do: the tokenized prompts, and the settings that they are answered with."""
+    """Returns the work that the engine must do: the tokenized prompts, and the settings that they are answered with.
+
+    Problems with the limits, the settings or the prompts are added to `findings`, and are not raised.
+    """
     model = resolved_model.model
     config = follow_generation_config(stated_config, model, findings, for_server=for_server)
     limits = _fixed_limits(config, resolved_model)

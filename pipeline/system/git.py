@@ -8,11 +8,11 @@ from pathlib import Path
 from pipeline.spec.record import GitState
 
 _TIMEOUT_S = 10
-_STATUS_CODE_CHARS = len("XY ")  # before each path in `git status --porcelain`
+_STATUS_CODE_CHARS = len("XY ")  # what comes before each path in `git status --porcelain`
 
 
 def git_state(ignored: Sequence[Path]) -> GitState | None:
-    """Returns the commit and whether the tree is dirty, or None outside a repository or without git.
+    """Returns the commit and whether the tree is dirty, or None if git is missing or fails, as outside a repository.
 
     As for `git describe --dirty`, only tracked files count. Changes under the `ignored` paths do not.
     """

@@ -37,8 +37,8 @@ class GpuInfo(NamedTuple):
 class GpuSurvey(NamedTuple):
     """This machine's GPUs and driver at one moment."""
 
-    gpus: tuple[GpuInfo, ...]  # those that CUDA will see, in its order
-    driver: str = ""
+    gpus: tuple[GpuInfo, ...]  # the GPUs that CUDA will see, in its order
+    driver: str = ""  # the driver's version
     cuda: tuple[int, int] = (0, 0)  # the newest CUDA version that the driver runs
     why_none: str = ""  # the reason that `gpus` is empty
     has_driver: bool = True
@@ -54,7 +54,7 @@ class GpuSurvey(NamedTuple):
         return {index: self.gpus[index] for index in indices if index < len(self.gpus)}
 
     def first(self, devices: tuple[int, ...]) -> GpuInfo | None:
-        """Returns the GPU that rank 0 takes, or None if this machine has none of `devices`."""
+        """Returns the first of `devices` that exists, which rank 0 takes, or None. Empty `devices` means every GPU."""
         return next(iter(self.select(devices).values()), None)
 
 
@@ -121,7 +121,7 @@ def _device_handles(nvml: Any, card_handle: Any) -> list[Any]:
 
 
 def _total_memory_bytes(nvml: Any, handle: Any) -> int:
-    """Returns the memory that CUDA can use on a device."""
+    """Returns the memory that CUDA can use on a device. That is the host's, if the GPU has none of its own."""
     with suppress(nvml.NVMLError):  # an old driver does not say what it reserves
         memory = nvml.nvmlDeviceGetMemoryInfo(handle, nvml.nvmlMemory_v2)
         return int(memory.total - memory.reserved)
@@ -131,7 +131,7 @@ def _total_memory_bytes(nvml: Any, handle: Any) -> int:
 
 
 def _used_memory_bytes(nvml: Any, handle: Any) -> int:
-    """Returns the memory that processes hold on a device."""
+    """Returns the memory that processes hold on a device. That is the host's, if the GPU has none of its own."""
     with suppress(nvml.NVMLError):  # the first version of this call counts what the driver reserves as used
         return int(nvml.nvmlDeviceGetMemoryInfo(handle, nvml.nvmlMemory_v2).used)
     with suppress(nvml.NVMLError_NotSupported):

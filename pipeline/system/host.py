@@ -79,7 +79,7 @@ def installed_version(*distributions: str) -> str | None:
 
 
 def is_older(found: str, release: str) -> bool:
-    """Returns whether the version `found` is before `release`. That release's own pre-releases are not."""
+    """Returns whether the version `found` is before `release`. A pre-release counts as the release that it leads to."""
     return Version(found).release < Version(release).release
 
 

@@ -73,7 +73,8 @@ class MpiLibrary:
     def find_launcher(self, *, single_host: bool = False) -> str:
         """Returns the path of the mpiexec that is installed beside the library. Raises Refused if there is none.
 
-        An mpiexec from PATH could belong to another MPI, and would then start N worlds of one rank each.
+        An mpiexec from PATH could belong to another MPI, and would then start N worlds of one rank each. For a library
+        that is not installed yet, only the program's name is returned.
         """
         if self.is_open_mpi:
             names = ["mpiexec.openmpi", "mpiexec"]
@@ -96,7 +97,10 @@ class MpiLibrary:
 
 
 def local_launcher(world_size: int, library: MpiLibrary | None = None) -> LauncherCommand:
-    """Returns the command that starts this many ranks on this machine. One rank needs no launcher."""
+    """Returns the command that starts this many ranks on this machine. One rank needs no launcher.
+
+    Raises Refused if several ranks have no MPI or no mpiexec.
+    """
     if world_size == 1:
         return LauncherCommand((), {})
 
@@ -116,6 +120,7 @@ def remote_launcher(
     """Returns the command that starts ranks on these hosts over ssh.
 
     MPICH's launcher passes on its whole environment. Open MPI's is given the `forwarded` names, but never a value.
+    Raises Refused if there is no MPI or no mpiexec.
     """
     world_size = sum(host.ranks for host in hosts)
     library = library or require_mpi(world_size)
@@ -156,7 +161,10 @@ def require_mpi(world_size: int) -> MpiLibrary:
 
 
 def open_mpi_library() -> MpiLibrary:
-    """Returns the Open MPI that mpi4py loads, or else one that is installed beside another MPI, or else Debian's."""
+    """Returns the Open MPI that mpi4py loads, or else one that is installed beside another MPI.
+
+    If there is neither, returns a placeholder for Debian's Open MPI 4, whose `path` is only a file name.
+    """
     library = installed_mpi()
     if library and library.is_open_mpi:
         return library

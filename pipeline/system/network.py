@@ -10,7 +10,11 @@ _DISCARD_PORT = 9
 
 
 def address_towards(hosts: Iterable[str]) -> tuple[str, str]:
-    """Returns the local address to listen on for these hosts, and the name by which they can reach that address."""
+    """Returns the local address to listen on for these hosts, and the name by which they can reach that address.
+
+    If no host has a route other than loopback, the address is "", which listens on every interface, and the name is
+    this machine's host name.
+    """
     for host in hosts:
         with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as udp_socket:
             udp_socket.connect((host, _DISCARD_PORT))  # sends nothing, but picks the interface

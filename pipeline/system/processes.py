@@ -38,7 +38,7 @@ def python_module_command(module: str) -> tuple[tuple[str, ...], dict[str, str]]
 
 
 def wait_for_parent(parent_pid: int) -> None:
-    """Blocks until this process's parent has ended."""
+    """Blocks until this process's parent, `parent_pid`, has ended."""
     while os.getppid() == parent_pid:
         time.sleep(_PARENT_POLL_INTERVAL_S)
 

@@ -12,7 +12,7 @@ from pipeline.system.host import installed_version
 
 
 def torch_cuda_version() -> tuple[int, int] | None:
-    """Returns the version of CUDA that PyTorch was built for. None is a build without CUDA, or no PyTorch."""
+    """Returns the major and minor version of CUDA that PyTorch was built for, or None without PyTorch or CUDA."""
     with suppress(PackageNotFoundError, OSError):
         # The version in the metadata does not say: PyPI's CUDA build has no suffix.
         text = distribution("torch").locate_file("torch/version.py").read_text()

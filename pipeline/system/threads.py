@@ -27,6 +27,7 @@ def ordered_map(
     pending: deque[tuple[Future[Output], int]] = deque()  # each call, and its bytes
 
     def has_room_for(item_bytes: int) -> bool:
+        """Returns whether one more call, of this size, stays within the limits on pending calls and their memory."""
         pending_bytes = sum(call_bytes for _, call_bytes in pending)
         return len(pending) < 2 * num_cores and pending_bytes + item_bytes <= budget_bytes
 

@@ -21,7 +21,8 @@ class ControlLink:
     """Connects a rank to the driver, and answers the driver's status requests from a thread."""
 
     def __init__(self, address: str, rank: int) -> None:
-        self.device_memory: Callable[[], int | None] = lambda: None  # replaced once the engine is loaded
+        """Connects and sends the rank's hello. Raises ConnectionError if the driver cannot be reached."""
+        self.device_memory: Callable[[], int | None] = lambda: None  # gives the GPU's peak, once the engine is loaded
         self._send_lock = threading.Lock()
         try:
             self._link = connect(address)

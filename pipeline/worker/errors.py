@@ -7,7 +7,7 @@ from pipeline.launch.messages import OUT_OF_MEMORY_ADVICE
 from pipeline.spec.plan import Plan
 from pipeline.text import first_line
 
-# From PyTorch's allocator, the CUDA runtime, Triton's launcher, the CUDA driver and cuBLAS.
+# These texts come from PyTorch's allocator, the CUDA runtime, Triton's launcher, the CUDA driver and cuBLAS.
 _GPU_OUT_OF_MEMORY_TEXTS = (
     "CUDA out of memory",
     "CUDA error: out of memory",
@@ -15,7 +15,7 @@ _GPU_OUT_OF_MEMORY_TEXTS = (
     "CUDA_ERROR_OUT_OF_MEMORY",
     "CUBLAS_STATUS_ALLOC_FAILED",
 )
-# From C++, ONNX Runtime and PyTorch.
+# These texts come from C++, ONNX Runtime and PyTorch.
 _HOST_OUT_OF_MEMORY_TEXTS = ("bad_alloc", "Failed to allocate memory", "can't allocate memory")
 
 
@@ -49,7 +49,7 @@ def _summarize(error: BaseException) -> str:
 
 
 def _strip_pytorch_hints(message: str) -> str:
-    """Returns PyTorch's message up to how much memory is free. The rest is long, and is in the rank's log."""
+    """Returns the message up to " is free", or whole if it has no such words. PyTorch's long rest is in the log."""
     head, marker, _ = message.partition(" is free")
     return head + marker
 

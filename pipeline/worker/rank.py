@@ -43,7 +43,11 @@ class PreloadedEngine(NamedTuple):
 
 
 def run_rank(run_folder: str, address: str, replica: int = 0, *, preloaded: PreloadedEngine | None = None) -> None:
-    """Runs this rank until the driver at `address` stops it. An error is logged and sent to the driver."""
+    """Runs this rank until the driver at `address` stops it. The process may then exit without returning.
+
+    Output goes to the rank's log. Once the driver is reached, an error is logged and sent to the driver, which then
+    ends this process.
+    """
     folder = RunFolder(Path(run_folder))
     launcher = detect_external_launcher()
     rank = launcher.rank if launcher else 0
@@ -75,7 +79,10 @@ def run_rank(run_folder: str, address: str, replica: int = 0, *, preloaded: Prel
 
 
 def _redirect_output(log_path: Path) -> None:
-    """Sends stdout and stderr to a log by their file descriptors, so that what C libraries print lands there too."""
+    """Sends stdout and stderr to a log by their file descriptors, so that what C libraries print lands there too.
+
+    A crash then writes its traceback there too.
+    """
     with log_path.open("ab") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
@@ -83,7 +90,11 @@ def _redirect_output(log_path: Path) -> None:
 
 
 def load_engine(plan: Plan, replica: int, world: World) -> Runtime:
-    """Loads this rank's share of the engine. Raises Failed if the world's size or the engine is not as planned."""
+    """Loads this rank's share of the engine, and returns its runtime.
+
+    Raises Failed if the world's size or the engine is not as planned. If ranks are on other hosts, this also has MPI
+    sign its pickles from here on.
+    """
     start_time = time.perf_counter()
     plan = without_workload(plan)
     engine_dir = Path(plan.stages["build"].path or plan.source.name)
@@ -165,7 +176,10 @@ def _run_step_loop(runtime: Runtime, control: ControlLink, address: str) -> None
 
 
 def _read_waiting_messages(link: Link, poller: "select.poll", control: ControlLink) -> list[object]:
-    """Returns the messages that have arrived on the request link, without blocking."""
+    """Returns the messages that have arrived on the request link, without blocking.
+
+    If the link has closed, this never returns: it waits for the rank to be killed.
+    """
     received: list[object] = []
     while len(received) < _MAX_MESSAGES_PER_STEP and poller.poll(0):
         try:
@@ -178,7 +192,8 @@ def _read_waiting_messages(link: Link, poller: "select.poll", control: ControlLi
 def _exit_without_teardown(plan: Plan, world: World) -> None:
     """Exits without freeing the engine, which takes seconds and can hang if a CUDA graph holds NCCL's calls.
 
-    Returns instead where the usual exit is needed, as by a backend that has threads and processes of its own.
+    Returns instead where the usual exit is needed: for several ranks on CPUs, and for a GPU backend with a scheduler of
+    its own, which has its own threads and processes.
     """
     if plan.device.is_gpu and get_backend(plan.engine.backend).runner.uses_our_scheduler:
         atexit._run_exitfuncs()  # TensorRT-RTX saves its kernels in an exit handler

@@ -43,7 +43,10 @@ def start_rank(arguments: Sequence[str]) -> None:
 
 
 def _preload_and_run(plan_fd: int) -> None:
-    """Loads the engine of the plan in a file descriptor, and runs it if the driver then sends a rendezvous."""
+    """Loads the engine of the plan in a file descriptor, and runs it if the driver then sends a rendezvous.
+
+    If the load failed, this process is replaced by a fresh worker for that run.
+    """
     _die_with_parent()
     preloaded = None
     with suppress(Exception), os.fdopen(plan_fd, "rb") as plan_file:
@@ -62,7 +65,11 @@ def _preload_and_run(plan_fd: int) -> None:
 
 
 def _run_under_external_launcher() -> None:
-    """Waits until rank 0 broadcasts the rendezvous that the driver sends it, and then runs this rank."""
+    """Waits until rank 0 broadcasts the rendezvous that the driver sends it, and then runs this rank.
+
+    Returns without running if no run needs the ranks. Termination signals are ignored, and the rank dies with its
+    parent.
+    """
     _die_with_parent()
     ignore_termination_signals()
     from mpi4py import MPI

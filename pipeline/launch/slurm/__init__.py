@@ -65,7 +65,10 @@ def require_program(program: str) -> None:
 
 
 def run_command(*command: str) -> str:
-    """Runs one of Slurm's commands and returns its output. Raises Refused if it fails or times out."""
+    """Runs one of Slurm's commands and returns its output. Raises Refused if it is missing, fails or times out.
+
+    The user's SBATCH_* variables that would contradict the plan are left out of its environment.
+    """
     program = command[0]
     require_program(program)
     env = {name: value for name, value in os.environ.items() if not _CONFLICTING_VARIABLES.match(f"{name}={value}")}
@@ -85,7 +88,7 @@ def run_command(*command: str) -> str:
 
 
 def allocated_nodes() -> list[AllocatedNode]:
-    """Returns the nodes of the allocation that this process is in."""
+    """Returns the nodes of the allocation that this process is in. Raises Refused if scontrol fails."""
     names = run_command("scontrol", "show", "hostnames", os.environ.get("SLURM_JOB_NODELIST", "")).split()
     cpus = _read_per_node_counts("SLURM_JOB_CPUS_PER_NODE") or [1] * len(names)
     tasks = _read_per_node_counts("SLURM_TASKS_PER_NODE")
@@ -95,7 +98,7 @@ def allocated_nodes() -> list[AllocatedNode]:
 
 
 def _read_per_node_counts(variable: str) -> list[int]:
-    """Returns an environment variable's number for each node. Slurm writes 4, 4, 1 as `4(x2),1`."""
+    """Returns a variable's number for each node, or an empty list if it is unset. Slurm writes 4, 4, 1 as `4(x2),1`."""
     counts = []
     for number, repeats in re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get(variable, "")):
         counts += [int(number)] * int(repeats or 1)
@@ -251,6 +254,7 @@ class BatchJob:
         return f"ended as {match[1]}" if match else "ended"
 
     def cancel(self) -> None:
+        """Cancels the job. Raises Refused if scancel fails."""
         run_command("scancel", self.id)
 
 
@@ -258,6 +262,7 @@ class JobStep:
     """A job step that runs the batch script on the first node of the allocation that this shell holds."""
 
     def __init__(self, script: Path, log: Path) -> None:
+        """Starts the step, which appends its output to `log`."""
         self.id = str(allocation_id())
         node = allocated_nodes()[0]
         command = [*_SRUN_ONE_TASK, f"--nodelist={node.name}", f"--cpus-per-task={node.cpus}", "sh", str(script)]

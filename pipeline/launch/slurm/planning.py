@@ -41,7 +41,11 @@ def plan_slurm_launch(
     library: MpiLibrary | None,
     findings: Findings,
 ) -> Launch:
-    """Returns a launch through srun. Unless this is a node of an allocation, it also has the job to submit."""
+    """Returns a launch through srun. Unless this process is on a node of an allocation, the launch also has a job.
+
+    That is a batch job to submit, or a step in the allocation that this shell holds. Adds problems, obstacles and notes
+    to `findings`, and raises Refused if the batch job cannot be described.
+    """
     launch = _plan_srun(launch, config, layout, gpus_per_node, library, findings)
     if slurm.on_allocated_node():
         return launch
@@ -65,7 +69,10 @@ def _plan_srun(
     library: MpiLibrary | None,
     findings: Findings,
 ) -> Launch:
-    """Returns the launch with its srun commands, which name their nodes only inside an allocation."""
+    """Returns the launch with its srun commands, which name their nodes only inside an allocation.
+
+    Whatever Slurm, MPI or the allocation lacks is added as an obstacle.
+    """
     pmi = "none"
     replicas: list[ReplicaLaunch] = []
     # Only an obstacle to the first stage keeps a job from being submitted.
@@ -101,7 +108,8 @@ def _place_in_allocation(
 ) -> list[ReplicaLaunch]:
     """Returns the replicas, each as one job step on nodes of the current allocation.
 
-    A node takes as many ranks as it has tasks. If the allocation has too few tasks, its CPUs count instead.
+    A node takes as many ranks as it has tasks. If the allocation has too few tasks, its CPUs count instead. Raises
+    Refused if the ranks do not fit.
     """
     nodes = slurm.allocated_nodes()
     num_replicas = config.settings.parallel.replicas
@@ -133,7 +141,10 @@ def _place_in_allocation(
 def _plan_batch_job(
     launch: Launch, config: Config, layout: Layout, gpus_per_node: int | None, findings: Findings
 ) -> Launch:
-    """Returns the launch with a job for sbatch, which asks for only as many nodes as the ranks fill."""
+    """Returns the launch with a job for sbatch, which asks for only as many nodes as the ranks fill.
+
+    Raises Refused if the ranks do not fit `launch.nodes`, or if an option for sbatch is wrong.
+    """
     settings = config.settings.launch
     num_replicas = config.settings.parallel.replicas
     num_ranks = layout.world_size * num_replicas
@@ -214,7 +225,10 @@ def _check_not_reserved(config: Config, option: str) -> None:
 
 
 def _parse_sbatch_setting(config: Config) -> list[str]:
-    """Returns the options of `launch.sbatch`, each joined with its value, as in `--mem=1G` or `-Ca100`."""
+    """Returns the options of `launch.sbatch`, each joined with its value, as in `--mem=1G` or `-Ca100`.
+
+    Raises Refused for a word that is neither an option nor an option's value.
+    """
     options: list[str] = []
     for word in _split_sbatch_setting(config):
         previous = options[-1] if options else ""
@@ -231,7 +245,7 @@ def _parse_sbatch_setting(config: Config) -> list[str]:
 
 
 def _split_sbatch_setting(config: Config) -> list[str]:
-    """Returns `launch.sbatch` split into words as a shell would. Raises Refused if it holds a secret."""
+    """Returns `launch.sbatch` split as a shell would. Raises Refused if it holds a secret or cannot be split."""
     value = config.settings.launch.sbatch or ()
     if MASK in str(value):
         cause = "holds a secret, which `ps`, the job's script and Slurm's accounting would show"
