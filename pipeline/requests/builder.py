@@ -26,5 +26,5 @@ class RequestBuilder:
 
     @cached_property
     def _template(self) -> TemplateInspector:
-        """Returns the chat template's inspector. It is lazy, since most runs need not load the tokenizer here."""
+        """Returns the chat template's inspector, made on first use since most runs need not load the tokenizer here."""
         return TemplateInspector(tokenizer.from_files(self._tokenizer_files), {})

@@ -24,7 +24,7 @@ def prints_date(tokenizer: Tokenizer) -> bool:
 
 
 def current_date(tokenizer: Tokenizer, now: datetime | None) -> str:
-    """Returns today's date in ISO form.
+    """Returns the date of `now`, or today's if that is None, in ISO form.
 
     The time is included only if a template prints it, so that two runs on one day otherwise have the same settings.
     """

@@ -23,13 +23,13 @@ from pipeline.requests.template_checks import CONTENT_ARGUMENTS, ChatChecker
 from pipeline.spec.work import Chat, Message, Prompt, PromptInput, PromptRow, TemplateArgs
 from pipeline.text import first_line, pluralize
 
-PromptContent = PromptInput | list[int]
+PromptContent = PromptInput | list[int]  # a prompt as the user gave it, or its token ids
 
 MAX_PROMPT_CHARS = 8_000_000
-_CHARS_PER_SYNTHETIC_TOKEN = 4
+_CHARS_PER_SYNTHETIC_TOKEN = 4  # without a tokenizer, a text gets one random token for this many characters
 _CHUNK_CHARS = 2**15  # a tokenizer needs some hundred bytes for each character that it is given at once
 _TOKEN_MARGIN_PER_CHUNK = 32  # far more tokens than splitting a text in two can add
-_MAX_TOKEN_ID = 2**31 - 1  # the largest that a tokenizer can be asked to look up
+_MAX_TOKEN_ID = 2**31 - 1  # the largest id that a tokenizer can be asked to look up
 
 
 def token_lower_bound_over(limit: int, text: str, tokenizer: Tokenizer) -> int | None:
@@ -56,7 +56,10 @@ class PromptEncoder:
     settings: PromptSettings
 
     def encode(self, content: PromptContent, budget: PromptBudget) -> Prompt:
-        """Returns the encoded prompt. Raises Refused if it is invalid, or too long under `prompts.overflow=error`."""
+        """Returns the encoded prompt. Raises Refused if it is invalid, or too long under `prompts.overflow=error`.
+
+        A list of token ids is never truncated, so one that is too long is always refused.
+        """
         if isinstance(content, list):
             budget.check(len(content))
             self.check_ids(content)
@@ -72,7 +75,14 @@ class PromptEncoder:
         else:
             ids, num_dropped = self._tokenize_row(self.tokenizer, row, budget, is_large=num_bytes > _CHUNK_CHARS)
             self.check_ids(ids)
-        return Prompt(row.prompt, tuple(ids), num_dropped, self.uses_chat, row.system, row.chat_template_kwargs or None)
+        return Prompt(
+            content=row.prompt,
+            token_ids=tuple(ids),
+            dropped_tokens=num_dropped,
+            templated=self.uses_chat,
+            system=row.system,
+            template_args=row.chat_template_kwargs or None,
+        )
 
     def check_ids(self, ids: Sequence[int]) -> None:
         """Raises Refused if there are no token ids, or if an id is outside the model's vocabulary."""
@@ -100,7 +110,7 @@ class PromptEncoder:
         return ChatChecker(self.tokenizer)
 
     def _synthetic_ids(self, text: str, budget: PromptBudget) -> list[int]:
-        """Returns random token ids, seeded by the text, for a model that has no tokenizer."""
+        """Returns random token ids, seeded by the text and cut to the budget, for a model that has no tokenizer."""
         length = min(budget.tokens, math.ceil(len(text) / _CHARS_PER_SYNTHETIC_TOKEN))
         generator = np.random.default_rng(zlib.crc32(text.encode()))
         ids: list[int] = generator.integers(self.vocab_size, size=length).tolist()
@@ -109,7 +119,10 @@ class PromptEncoder:
     def _tokenize_row(
         self, tokenizer: Tokenizer, row: PromptRow, budget: PromptBudget, *, is_large: bool
     ) -> tuple[list[int], int]:
-        """Returns the row's token ids within the budget, and the number of tokens that truncation dropped."""
+        """Returns the row's token ids within the budget, and the number of tokens that truncation dropped.
+
+        Raises Refused if the row cannot be formatted, or is too long and may not or cannot be truncated.
+        """
         refuses_overflow = self.settings.overflow == "error"
         # Tokenizing megabytes takes a gigabyte and would hold up a server's other clients, so cheap checks go first.
         check_early = is_large and refuses_overflow
@@ -140,7 +153,10 @@ class PromptEncoder:
         return truncated, len(ids) - len(truncated)
 
     def _chat_and_args(self, row: PromptRow) -> tuple[Chat, TemplateArgs]:
-        """Returns the row's conversation and template arguments, with the defaults from the `prompts` settings."""
+        """Returns the row's conversation and template arguments, with the defaults from the `prompts` settings.
+
+        Raises Refused if the row's arguments have an option of apply_chat_template.
+        """
         reserved = find_reserved_argument(row.chat_template_kwargs)
         if reserved:
             raise Refused(f"has {reserved} in chat_template_kwargs, which is not a template's variable. Drop it.")
@@ -152,18 +168,24 @@ class PromptEncoder:
         return chat, (self.settings.template_args or {}) | row.chat_template_kwargs
 
     def _truncate_text(self, tokenizer: Tokenizer, text: str, ids: list[int], max_tokens: int) -> list[int]:
-        """Returns `ids` with the text's tokens cut to fit. The special tokens around the text, such as BOS, stay."""
+        """Returns `ids` with the text's tokens cut to fit. The special tokens around the text, such as BOS, stay.
+
+        Raises Refused if the special tokens leave no room for any text.
+        """
         text_ids = tokenizer.encode(text, add_special_tokens=False)
         num_special = len(ids) - len(text_ids)
         start = next(index for index in range(num_special + 1) if ids[index : index + len(text_ids)] == text_ids)
         if max_tokens <= num_special:
             raise _cannot_truncate(max_tokens)
-        return ids[:start] + self._keep(text_ids, max_tokens - num_special) + ids[start + len(text_ids) :]
+        return ids[:start] + self._truncate_ids(text_ids, max_tokens - num_special) + ids[start + len(text_ids) :]
 
     def _truncate_chat(
         self, tokenizer: Tokenizer, chat: Chat, template_args: TemplateArgs, ids: list[int], max_tokens: int
     ) -> list[int]:
-        """Returns the chat's ids with its longest messages cut until it fits. The template's own text is never cut."""
+        """Returns the chat's ids with its longest messages cut until it fits. The template's own text is never cut.
+
+        Raises Refused if the chat is still too long with one token in each message.
+        """
         messages = list(chat)
         message_ids = [tokenizer.encode(message.content, add_special_tokens=False) for message in messages]
         # Text can tokenize differently once it is cut, so even one message may take a second round.
@@ -174,19 +196,20 @@ class PromptEncoder:
                 raise _cannot_truncate(max_tokens)
 
             excess = len(ids) - max_tokens
-            message_ids[longest] = self._keep(message_ids[longest], max(length - excess, length // 2))
+            message_ids[longest] = self._truncate_ids(message_ids[longest], max(length - excess, length // 2))
             text = tokenizer.decode(message_ids[longest], skip_special=False)  # it may quote a control token
             text = text.strip("\ufffd")  # the cut may split a character
             messages[longest] = replace(messages[longest], content=text)
             ids = _tokenize(tokenizer, tuple(messages), template_args)
         return ids
 
-    def _keep(self, ids: list[int], length: int) -> list[int]:
+    def _truncate_ids(self, ids: list[int], length: int) -> list[int]:
         """Returns the first or the last `length` ids, as `prompts.overflow` says."""
         return ids[:length] if self.settings.overflow == "keep_start" else ids[-length:]
 
 
 def _cannot_truncate(max_tokens: int) -> Refused:
+    """Returns the refusal for a prompt of which no text would be left within `max_tokens`."""
     return Refused(f"cannot be cut to {pluralize(max_tokens, 'token')}: that leaves none of its text. Raise the limit.")
 
 
@@ -199,7 +222,7 @@ def _check_text_length(text: str) -> None:
 
 
 def _json_size(row: PromptRow) -> int:
-    """Returns the row's bytes as JSON, which counts every field that a template might print.
+    """Returns the size of the row as JSON, in bytes, which counts every field that a template might print.
 
     Raises Refused if the row cannot be written as JSON.
     """

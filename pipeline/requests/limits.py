@@ -21,11 +21,11 @@ class FixedLimits:
     max_seq_len: int | None
     max_beam_width: int | None
     config: Config | None = None  # None for a built engine, whose limits no override can raise
-    foreign: bool = False  # built by hand with TensorRT-LLM, so its user knows that tool's flags and errors
+    foreign: bool = False  # the user built the engine with TensorRT-LLM, and so knows that tool's flags and errors
 
     @staticmethod
     def from_config(config: Config, model: ModelSpec) -> "FixedLimits":
-        """Returns the limits in the `limits` settings."""
+        """Returns the limits in the `limits` settings, with `max` as the model's positions and `auto` as None."""
 
         def resolve(setting: int | str) -> int | None:
             if isinstance(setting, int):
@@ -35,11 +35,11 @@ class FixedLimits:
         limits = config.settings.limits
         return FixedLimits(
             model,
-            resolve(limits.max_batch_size),
-            resolve(limits.max_input_len),
-            resolve(limits.max_seq_len),
-            resolve(limits.max_beam_width),
-            config,
+            max_batch_size=resolve(limits.max_batch_size),
+            max_input_len=resolve(limits.max_input_len),
+            max_seq_len=resolve(limits.max_seq_len),
+            max_beam_width=resolve(limits.max_beam_width),
+            config=config,
         )
 
     @staticmethod
@@ -48,10 +48,10 @@ class FixedLimits:
         limits = engine.limits
         return FixedLimits(
             engine.model,
-            limits.max_batch_size,
-            limits.max_input_len,
-            limits.max_seq_len,
-            limits.max_beam_width,
+            max_batch_size=limits.max_batch_size,
+            max_input_len=limits.max_input_len,
+            max_seq_len=limits.max_seq_len,
+            max_beam_width=limits.max_beam_width,
             foreign=foreign,
         )
 
@@ -67,11 +67,11 @@ class FixedLimits:
         return f"the engine's limits.{name}={getattr(self, name)}"
 
     def cite_positions(self) -> str:
-        """Returns the model's number of positions for a message."""
+        """Returns a phrase for a message, such as "the model's 4,096 positions"."""
         return f"the model's {self.model.max_positions:,} positions"
 
     def cite_seq_len(self) -> str:
-        """Returns for a message whichever bounds a sequence: `limits.max_seq_len`, or the model's positions."""
+        """Returns a phrase that names the bound on a sequence: `limits.max_seq_len`, or the model's positions."""
         if self.seq_len < self.model.max_positions:
             return self.cite("max_seq_len")
         return self.cite_positions()
@@ -145,7 +145,7 @@ class PromptBudget:
 
     @property
     def max_tokens_to_count(self) -> int:
-        """Returns the length up to which a prompt is worth counting exactly, since an override could make it fit."""
+        """Returns the length up to which a prompt is counted exactly. No override could make a longer one fit."""
         return self.limits.model.max_positions if self.limits.config else self.limits.seq_len
 
     def check(self, length: int, *, is_lower_bound: bool = False, unit: str = "tokens") -> None:
@@ -178,7 +178,7 @@ class PromptBudget:
 class TruncationBudget(PromptBudget):
     """The budget of a prompt that is truncated after it has been tokenized whole.
 
-    It bounds only the tokenizer's memory, which is some hundred bytes for each character.
+    This budget bounds only the tokenizer's memory, which is some hundred bytes for each character.
     """
 
     @property

@@ -76,7 +76,7 @@ def unknown_roles(chats: Iterable[Chat], tokenizer: Tokenizer) -> list[str]:
 
 
 def find_reserved_argument(template_args: Mapping[str, Any]) -> str | None:
-    """Returns a name in `template_args` that is an option of apply_chat_template and not a template's variable."""
+    """Returns a name in `template_args` that apply_chat_template takes as its own option, or None if none is."""
     return min(_RESERVED_ARGUMENTS & template_args.keys(), default=None)
 
 
@@ -89,7 +89,10 @@ def _is_text_part(part: Any) -> bool:
 
 
 def _normalize_fields(item: Any) -> dict[str, Any]:
-    """Returns a message's fields with the standard names in lower case, and ShareGPT's translated to those."""
+    """Returns a message's fields with the standard names in lower case, and ShareGPT's translated to those.
+
+    Returns {} for an item that is not a mapping.
+    """
     if not isinstance(item, Mapping):
         return {}
 
@@ -107,7 +110,10 @@ def _normalize_fields(item: Any) -> dict[str, Any]:
 
 
 def _read_message(fields: dict[str, Any], where: str) -> Message:
-    """Returns the message with these fields. Fields that Message lacks go in `extra`, since a template may read any."""
+    """Returns the message with these fields. Fields that Message lacks go in `extra`, since a template may read any.
+
+    Raises UnreadableInput if the message is malformed or is not only text.
+    """
     if isinstance(fields.get("extra"), dict):  # as a run's record stores them
         fields = fields.pop("extra") | fields
     fields = {name: value for name, value in fields.items() if value is not None}  # transformers drops nulls too
@@ -142,7 +148,10 @@ def _read_content(content: Any, where: str) -> str | None:
 
 
 def _read_tool_call(call: Any, where: str) -> dict[str, Any]:
-    """Returns the tool call with its arguments as a dict, as templates expect. OpenAI's API gives them as JSON text."""
+    """Returns the tool call with its arguments as a dict, as templates expect. OpenAI's API gives them as JSON text.
+
+    Raises UnreadableInput if the call names no function, or its arguments are not an object.
+    """
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise UnreadableInput(f"has tool_calls {where} that name no function. Give each a name and arguments")

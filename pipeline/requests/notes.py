@@ -20,7 +20,7 @@ _MAX_NAME_CHARS = 64
 def setting_notes(config: Config, model: Model) -> Iterator[str]:
     """Yields a note for each generation or prompt setting that has no effect.
 
-    These need no prompts, so they apply to a server and to `load` too.
+    These notes need no prompts, so they apply to a server and to `load` too.
     """
     settings = config.settings
     if settings.generation.temperature == 0:
@@ -92,7 +92,10 @@ def _ends_with_answer(prompt: Prompt, template_args: TemplateArgs) -> bool:
 
 
 def _unread_argument_notes(tokenizer: Tokenizer, template_args: TemplateArgs, subject_format: str) -> Iterator[str]:
-    """Yields a note for each argument that no template reads. Jinja would ignore a misspelt name in silence."""
+    """Yields a note for each argument that no template reads. Jinja would ignore a misspelt name in silence.
+
+    The argument's name replaces the {} in `subject_format`. Only the first few arguments get a note.
+    """
     if not template_args:
         return
     variables = _CHAT_OPTIONS.union(*(template.variables for template in tokenizer.templates.values()))

@@ -19,11 +19,11 @@ from pipeline.text import shorten
 ANY_OBJECT: dict[str, Any] = {"type": "object"}
 
 _MAX_DEPTH = 100  # llguidance's JSON reader gives up a little deeper
-_MAX_OPTIONAL_PROPERTIES = 400  # in one object. llguidance tracks each as a next step, and gives up at about 500
+_MAX_OPTIONAL_PROPERTIES = 400  # llguidance tracks each of an object's as a next step, and gives up at about 500
 _MAX_ITEMS_BEFORE_LLGUIDANCE_1 = 10_000
 _MAX_CAUSE_CHARS = 240
 
-_WRAPPER_KEYS = ("schema", "json_schema", "parameters")  # under which APIs nest a schema
+_WRAPPER_KEYS = ("schema", "json_schema", "parameters")  # the keys under which APIs nest a schema
 _STRUCTURAL_KEYWORDS = {"type", "properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
 _KEYWORDS = _STRUCTURAL_KEYWORDS | set(
     "$schema $dynamicRef $recursiveRef additionalItems additionalProperties contains dependencies dependentRequired "  # noqa: SIM905
@@ -110,7 +110,7 @@ def _compile_error(schema: dict[str, Any]) -> str | None:
 
 
 def _find_unenforced_keyword(schema: dict[str, Any]) -> str | None:
-    """Returns the first keyword at any depth that llguidance would accept but not enforce, with the reason."""
+    """Returns a cause that names a keyword, at any depth, that llguidance accepts but cannot enforce, or else None."""
     for value in _walk(schema):
         cause = _unenforced_keyword_in(value) if isinstance(value, dict) else None
         if cause:
@@ -119,7 +119,7 @@ def _find_unenforced_keyword(schema: dict[str, Any]) -> str | None:
 
 
 def _unenforced_keyword_in(subschema: dict[str, Any]) -> str | None:
-    """Returns a keyword of this one object that llguidance would accept but not enforce, with the reason."""
+    """Returns a cause that names a keyword of this object that llguidance accepts but cannot enforce, or else None."""
     required = subschema.get("required")
     num_required = len(required) if isinstance(required, list) else 0
     properties = subschema.get("properties")

@@ -23,7 +23,7 @@ class _ChatPart(NamedTuple):
     """The text of a message, or one of its tool calls."""
 
     message_index: int
-    call_index: int | None = None
+    call_index: int | None = None  # None stands for the message's text
 
     @property
     def marker(self) -> str:
@@ -74,7 +74,11 @@ class ChatChecker:
             return False
 
     def _arrangements(self, chat: Chat, template_args: TemplateArgs) -> Iterator[Chat]:
-        """Yields the chat as it is, then with one system message first, then with that text in the last question."""
+        """Yields the forms of a chat to try, from the least changed.
+
+        These are the chat as it is, then with its system messages merged at the start, and then with their text put
+        before the last user message's.
+        """
         yield chat
 
         system_messages = [message for message in chat if message.is_system]
@@ -112,7 +116,7 @@ class ChatChecker:
 
 
 def check_tools(tokenizer: Tokenizer, template_args: TemplateArgs) -> None:
-    """Raises Refused, naming the tool, if one of the tools makes the template fail whatever the messages are."""
+    """Raises Refused, naming the tool, if the template fails on a test question with that tool but not without."""
     tools = template_args.get("tools")
     if not isinstance(tools, list) or not _template_error(tokenizer, template_args):
         return

@@ -48,7 +48,8 @@ class Validator:
         """Returns the validator for requests to a built engine."""
         sm = engine.target.sm if engine.target else None
         limits = FixedLimits.from_engine(engine)
-        return Validator(get_backend(engine.backend), limits, tokenizer, engine.end_token_ids, engine, sm)
+        backend = get_backend(engine.backend)
+        return Validator(backend, limits, tokenizer, end_token_ids=engine.end_token_ids, engine=engine, sm=sm)
 
     def validate_generation(self, defaults: Generation, **changes: object) -> Generation:
         """Returns `defaults` with the changes applied. Raises Refused if the engine cannot follow the result.
@@ -184,7 +185,10 @@ class Validator:
         return check_each(prompts, noun, lambda prompt: encoder.encode(_as_prompt_content(prompt), budget))
 
     def encode_for_scoring(self, text: Any) -> tuple[int, ...]:
-        """Returns the token ids of a text, or of a list of ids, to score. Raises Refused if it is too short or long."""
+        """Returns the token ids of a text, or of a list of ids, to score.
+
+        Raises Refused if there are fewer than two or too many, or if they are not token ids of the model.
+        """
         if not isinstance(text, str):
             ids = _as_token_ids(text)
         elif self.tokenizer:
@@ -235,7 +239,7 @@ def check_each(items: Sequence[Any], noun: str, check: Callable[[Any], T]) -> li
 
 
 def check_scoring(num_tokens: int, engine: EngineSpec) -> None:
-    """Raises Refused if the engine cannot score a text of this length, which is known to be within max_seq_len."""
+    """Raises Refused if the engine cannot score a text of this length. The caller has checked max_seq_len."""
     limit = engine.max_scored_len
     if limit == 0:
         advice = "Build it with --gather_context_logits, which here is backend.prompt_logits=true"
@@ -252,7 +256,10 @@ def _is_token_id(text: str, vocab_size: int) -> bool:
 
 
 def _as_prompt_content(prompt: Any) -> PromptContent:
-    """Returns a prompt from Python, which is text, a row, messages or token ids, in the form that the encoder takes."""
+    """Returns a prompt from Python, which is text, a row, messages or token ids, in the form that the encoder takes.
+
+    Raises Refused if the prompt is none of those, or is malformed.
+    """
     if isinstance(prompt, str | PromptRow):
         return prompt
     first_item = prompt[0] if isinstance(prompt, Sequence) and prompt else None

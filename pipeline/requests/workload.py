@@ -22,7 +22,10 @@ SAMPLES = "the samples"  # the origin of the prompts that are used when the user
 
 
 def read_given_prompts(config: Config) -> GivenPrompts:
-    """Returns the prompts that the config carries, or those of `prompts.text` or `prompts.file`, or the samples."""
+    """Returns the prompts that the config carries, or those of `prompts.text` or `prompts.file`, or the samples.
+
+    Raises Refused if both settings are given, or if the file cannot be read as prompts.
+    """
     if config.prompts:
         return config.prompts
 
@@ -46,7 +49,8 @@ def encode_workload(
 ) -> tuple[Workload, tuple[Prompt, ...]]:
     """Returns the plan's summary of the prompts, and the encoded prompts. Adds the notes on them to `findings`.
 
-    Raises Refused if a prompt from the user is invalid or does not fit the limits.
+    Raises Refused if a prompt from the user is invalid or does not fit the limits. Sample prompts that do not fit
+    become an obstacle to the run stage instead, and no prompts are returned.
     """
     settings = config.settings.prompts
     max_new_tokens = config.settings.generation.max_new_tokens
@@ -72,6 +76,7 @@ def _resolve_date(config: Config, tokenizer: Tokenizer | None, baseline: Path | 
     """Returns the date for the chat template to print, or None if it prints none.
 
     That is `prompts.date`, or else the baseline's date, so that both runs have the same prompts, or else today's.
+    Adds a note to `findings` if the baseline's date is used, or if `prompts.date` has no effect.
     """
     if not (tokenizer and prints_date(tokenizer)):
         if config.stated("prompts.date"):

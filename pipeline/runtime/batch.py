@@ -13,7 +13,7 @@ from pipeline.spec.base import Array
 
 
 class RequestTable:
-    """Each running request's fixed settings, by its `batch_index`. They are written once, and every step reads them."""
+    """Each running request's fixed settings, by its `batch_index`: written at its start, and read by every step."""
 
     def __init__(self, size: int) -> None:
         self.long_rope = np.zeros(size, bool)
@@ -38,13 +38,13 @@ class RequestTable:
     def sampling_params(self, batch_indices: Array, positions: Array, edits: dict[int, LogitEdits]) -> SamplingParams:
         """Returns the parameters for rows of logits that belong to the requests at `batch_indices`."""
         return SamplingParams(
-            self._temperatures[batch_indices],
-            self._top_ks[batch_indices],
-            self._top_ps[batch_indices],
-            self._min_ps[batch_indices],
-            self._seeds[batch_indices],
-            positions,
-            edits,
+            temperatures=self._temperatures[batch_indices],
+            top_ks=self._top_ks[batch_indices],
+            top_ps=self._top_ps[batch_indices],
+            min_ps=self._min_ps[batch_indices],
+            seeds=self._seeds[batch_indices],
+            positions=positions,
+            edits=edits,
         )
 
 
@@ -52,15 +52,15 @@ class PromptLogitRows(NamedTuple):
     """Where a step's output has the logits of a prompt that is being scored."""
 
     request: RequestState
-    returned_rows: slice  # of the output's logits
+    returned_rows: slice  # the request's rows in `StepOutput.logits`
 
 
 class NextTokenRows(NamedTuple):
     """Where a step's output has a request's next token. One more row follows for each draft token."""
 
     request: RequestState
-    first_sampled_row: int | None  # of the output's tokens, if the request samples
-    first_returned_row: int | None  # of the output's logits, if the request needs them
+    first_sampled_row: int | None  # an index into `StepOutput.token_ids`; None if the request samples nothing
+    first_returned_row: int | None  # an index into `StepOutput.logits`; None if the request needs no logits
     draft_tokens: Sequence[int]
 
 
@@ -78,13 +78,13 @@ class ScheduledBatch:
         self.can_overlap = True  # the next step may be launched before this one's output is read
 
         self.token_ids: list[int] = []
-        # For each sequence.
+        # These have an entry for each sequence.
         self._query_starts = [0]
         self._seq_lens: list[int] = []
         self._table_rows: list[int] = []
         self._batch_indices: list[int] = []
-        # For each row of logits that is sampled from.
-        self._sampled_indices: list[int] = []  # into `token_ids`
+        # These describe the rows of logits that are sampled from.
+        self._sampled_indices: list[int] = []  # indices into `token_ids`
         self._sampled_batch_indices: list[int] = []
         self._sampled_positions: list[int] = []
         self._edits: dict[int, LogitEdits] = {}
@@ -103,7 +103,10 @@ class ScheduledBatch:
         return len(self._returned_indices)
 
     def add_plain_decodes(self, requests: list[RequestState]) -> None:
-        """Does what `add_decode` would for each plain request, several times faster. The batch must be empty."""
+        """Adds the next token of requests whose group `is_plain`, several times faster than `add_decode` would.
+
+        The batch must be empty.
+        """
         self.plain_decodes = requests
         for row, request in enumerate(requests):
             sequence = request.sequences[0]
@@ -119,7 +122,7 @@ class ScheduledBatch:
         self._query_starts = list(range(len(requests) + 1))
 
     def add_decode(self, request: RequestState, draft_tokens: Sequence[int] = ()) -> None:
-        """Adds the next token of each of a request's sequences, and then the draft tokens that its grammar allows."""
+        """Adds the next token of each of a request's sequences, then its draft tokens up to any its grammar forbids."""
         edits = _logit_edits(request, request.sequences[0].num_cached_tokens + 1, draft_tokens)
         if edits:
             draft_tokens = draft_tokens[: len(edits) - 1]
@@ -133,7 +136,7 @@ class ScheduledBatch:
         start = sequence.num_cached_tokens
         offset = len(self.token_ids) - start  # from a position to its index in `token_ids`
         self._add_tokens(request, sequence, sequence.token_ids[start:stop])
-        if request.num_output_tokens:  # it is being recomputed, and has had these logits already
+        if request.num_output_tokens:  # a request that is being recomputed has had these logits already
             return
 
         last_position = len(request.group.prompt) - 1
@@ -149,7 +152,7 @@ class ScheduledBatch:
             self._add_next_token_rows(request, range(offset + last_position, offset + stop), edits, ())
 
     def build_step(self, cache: KvCache, table: RequestTable) -> PagedStep:
-        """Returns the step for the executor, which takes over the cache's pending copies."""
+        """Returns the step for the executor. The cache's pending copies move into the step, so call this only once."""
         logit_indices = self._sampled_indices + self._unsampled_indices
         returned_rows = []
         if self._returned_indices:
@@ -180,7 +183,10 @@ class ScheduledBatch:
     def _add_next_token_rows(
         self, request: RequestState, indices: range, edits: list[LogitEdits], draft_tokens: Sequence[int]
     ) -> None:
-        """Adds a row of logits for each of the tokens just added at `indices`, to be sampled, returned or both."""
+        """Adds a row of logits for each of the tokens just added at `indices`, to be sampled, returned or both.
+
+        Turns `can_overlap` off if the next step cannot be scheduled without these rows' output.
+        """
         group = request.group
         first_sampled_row = None
         if isinstance(group, SamplingGroup):
@@ -229,7 +235,7 @@ def _next_input_id(request: RequestState, sequence: SequenceState) -> int:
 
 
 def _logit_edits(request: RequestState, seq_len: int, draft_tokens: Sequence[int]) -> list[LogitEdits]:
-    """Returns the edits for the token after `seq_len` tokens and after each draft token, or [] if there are none."""
+    """Returns the edits for the token after `seq_len` tokens and after each draft token, or [] with no editor."""
     group = request.group
     if isinstance(group, SamplingGroup) and group.editor:
         return group.editor.edits(seq_len - len(group.prompt), draft_tokens)

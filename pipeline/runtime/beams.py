@@ -15,7 +15,7 @@ from pipeline.spec.work import FinishReason, GenerateRequest
 class _FinishedBeam(NamedTuple):
     """A beam that has ended, and so is a candidate for the answer."""
 
-    score: float  # its log probability, over the length penalty
+    score: float  # the beam's log probability, divided by length ** length_penalty
     token_ids: tuple[int, ...]
     finish_reason: FinishReason
 
@@ -31,7 +31,7 @@ class BeamSearchGroup(GeneratingGroup):
         self._finished: list[_FinishedBeam] = []  # best first
 
     def advance(self, token: int | None, logits: Array | None, elapsed_s: float) -> list[Continuation]:
-        """Returns the best continuations that have not ended, or [] once the search is over."""
+        """Takes one step of the search. Returns the best continuations that have not ended, or [] once it is over."""
         assert logits is not None
         self.step_times.append(elapsed_s)
         num_beams = self.max_num_seqs
@@ -68,7 +68,10 @@ class BeamSearchGroup(GeneratingGroup):
         return best.token_ids, best.finish_reason
 
     def _cumulative_logprobs(self, logits: Array) -> Array:
-        """Returns the log probability of each beam extended by each token, as [beams, vocabulary]."""
+        """Returns the log probability of each beam extended by each token, as [beams, vocabulary].
+
+        Any repetition penalty is applied to the log probabilities, as in transformers, and not to the logits.
+        """
         logprobs = log_softmax(logits)
         penalty = self.generation.repetition_penalty
         if penalty != 1:

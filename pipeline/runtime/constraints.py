@@ -22,7 +22,7 @@ _SPECIAL_TOKEN_PREFIX = b"\xff"  # llguidance's mark for a token that is not tex
 
 
 def json_rule(schema: dict[str, Any]) -> str:
-    """Returns a JSON schema as the body of a Lark rule.
+    """Returns a JSON schema, as `rewrite_schema` leaves it, as the body of a Lark rule with fixed whitespace.
 
     The schema's own `x-guidance` is replaced, since it could switch checks off.
     """
@@ -71,7 +71,7 @@ class _LlguidanceVocabulary:
         return self._encode_by_longest_match(text)
 
     def _encode_by_longest_match(self, text: bytes) -> list[int]:
-        """Returns the longest token that fits at each place in turn, as far as some token fits."""
+        """Returns the longest matching token at each place in turn, and stops early where no token matches."""
         token_ids = []
         start = 0
         while start < len(text):
@@ -120,7 +120,10 @@ class GrammarMatcher:
         return bitmask[:num_bytes]
 
     def accept_token(self, token: int) -> int:
-        """Advances by a token. Returns the token, or an end token instead if the grammar is at a dead end."""
+        """Advances by a token. Returns the token, or an end token instead if the grammar is at a dead end.
+
+        A dead end also sets `failed`, and is reported on stderr.
+        """
         is_accepted = self._matcher.is_accepting() if token in self._end_ids else self._matcher.consume_token(token)
         if is_accepted:
             return token

@@ -25,7 +25,7 @@ class LogitEditor:
         self._biases = {int(token): bias for token, bias in (generation.logit_bias or {}).items() if bias}
         self._has_repetition_penalty = generation.repetition_penalty != 1
         self._has_count_penalties = bool(generation.frequency_penalty or generation.presence_penalty)
-        self._count_penalties: dict[int, float] = {}  # for frequency and presence, by the answer's tokens
+        self._count_penalties: dict[int, float] = {}  # the frequency and presence penalties so far, by token id
         # Not np.unique, whose first call imports a module, which would count in the first request's time.
         seen_ids = set(request.token_ids) if self._has_repetition_penalty else set()
         self._seen_ids = np.fromiter(seen_ids, np.int32)
@@ -74,4 +74,10 @@ class LogitEditor:
         if position < self._min_tokens:
             penalties = penalties | self._min_tokens_bans
         bitmask = self._matcher.allowed() if self._matcher else None
-        return LogitEdits(self._biases, self._generation.repetition_penalty, self._seen_ids, penalties, bitmask)
+        return LogitEdits(
+            biases=self._biases,
+            repetition_penalty=self._generation.repetition_penalty,
+            seen=self._seen_ids,
+            penalties=penalties,
+            allowed=bitmask,
+        )

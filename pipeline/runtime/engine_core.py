@@ -31,7 +31,7 @@ from pipeline.spec.model import Shard
 from pipeline.spec.plan import DraftPlan, Plan
 from pipeline.spec.work import Request, RequestUpdate
 
-_FULL_COLLECTION_INTERVAL = 1000  # in collections of the middle generation; Python's default is 10
+_FULL_COLLECTION_INTERVAL = 1000  # middle-generation collections between two full ones; Python's default is 10
 
 
 class Runtime(Protocol):
@@ -58,7 +58,7 @@ class Runtime(Protocol):
         """On rank 0: does the set-up that would otherwise count in the first request's time."""
 
     def idle_followers(self) -> AbstractContextManager[None]:
-        """Returns a context in which the other ranks sleep, for while rank 0 waits for work."""
+        """On rank 0: returns a context in which the other ranks sleep, to be entered while waiting for work."""
 
     def stop(self) -> None:
         """On rank 0: ends the engine's work on every rank."""
@@ -77,7 +77,7 @@ class LoadContext(NamedTuple):
     engine: EngineSpec
     folder: Path
     world: World
-    kv_cache_owner: PagedExecutor | SlotExecutor | None = None  # whose KV cache the new executor shares, if any
+    kv_cache_owner: PagedExecutor | SlotExecutor | None = None  # an executor whose KV cache the new one shares
 
     @property
     def shard(self) -> Shard:
@@ -86,7 +86,7 @@ class LoadContext(NamedTuple):
 
     @property
     def kv_cache_tokens(self) -> int:
-        """Returns how many tokens a paged KV cache holds. A draft model's own cache holds one sequence."""
+        """Returns how many tokens a paged KV cache holds: the plan's figure, or else one sequence's, as for a draft."""
         if self.engine is self.plan.engine and self.plan.kv_cache_tokens:
             return self.plan.kv_cache_tokens
         return self.engine.limits.max_seq_len
@@ -135,7 +135,10 @@ class EngineCore(Scheduler):
         self._lockstep.follow(self._executor, self._draft_executor)
 
     def warm_up(self) -> None:
-        """On rank 0: warms up each executor, and runs a prefill step and a decode step on each."""
+        """On rank 0: warms up each executor, and runs a prefill step and a decode step on each.
+
+        It then makes full garbage collections rare, for the whole process.
+        """
         self._warm_up_executors()
         for executor in filter(None, (self._executor, self._draft_executor)):
             is_draft = executor is self._draft_executor
@@ -155,7 +158,10 @@ class EngineCore(Scheduler):
 
 
 def _limit_garbage_collection() -> None:
-    """Makes full collections rare. One takes as long as several steps, and the scheduler leaves almost no cycles."""
+    """Exempts all existing objects from garbage collection, and makes full collections rare.
+
+    A full collection takes as long as several steps, and the scheduler leaves almost no cycles.
+    """
     gc.freeze()
     young, middle, _ = gc.get_threshold()
     gc.set_threshold(young, middle, _FULL_COLLECTION_INTERVAL)
@@ -170,7 +176,7 @@ def _distribute(local: PagedExecutor | SlotExecutor, context: LoadContext, cache
 
 
 def _create_kv_cache(local: PagedExecutor | SlotExecutor, context: LoadContext, strict: bool) -> KvCache:
-    """Returns a paged or a contiguous KV cache, whichever the executor has."""
+    """Returns the bookkeeping for the executor's paged or contiguous KV cache. `strict` is as in `EngineCore`."""
     engine = context.engine
     prefix_reuse = context.plan.prefix_reuse
     if not isinstance(local, SlotExecutor):
@@ -192,7 +198,7 @@ def _draft_context(target: LoadContext, draft: DraftPlan, executor: PagedExecuto
     """
     folder = Path(str(draft.stages["build"].path))
     if draft.shares_cache:
-        return LoadContext(target.plan, draft.engine, folder, target.world, executor)
+        return LoadContext(target.plan, draft.engine, folder, target.world, kv_cache_owner=executor)
     if target.world.rank == 0:
         return LoadContext(target.plan, draft.engine, folder, World(draft.engine.parallel))
     return None

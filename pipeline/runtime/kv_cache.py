@@ -12,7 +12,7 @@ _ANONYMOUS_SHARING_UNIT = 32
 
 
 def sharing_unit(cache_owner: str | None) -> int:
-    """Returns the unit, in tokens, in which this owner's requests share prefixes."""
+    """Returns the number of tokens of which a prefix must be a multiple, to be shared by this owner's requests."""
     return _ANONYMOUS_SHARING_UNIT if cache_owner is None else 1
 
 
@@ -22,7 +22,7 @@ class KvCache(Protocol):
     # None if prefill and decode can share a step. Otherwise a step is either decode or one chunk of a prompt, which
     # ends at a multiple of this; and only a request that runs alone can have draft tokens.
     prefill_chunk: int | None
-    pending_copies: list[BlockCopy]  # to be made before the next forward pass
+    pending_copies: list[BlockCopy]  # the copies to make before the next forward pass
 
     def allocate(self, request: RequestState, running: Collection[RequestState]) -> bool:
         """Finds room for all of a request's tokens, and sets `num_cached_tokens` to the prefix that is reused.
@@ -40,7 +40,7 @@ class KvCache(Protocol):
         """Frees one sequence, such as a beam that the search has dropped."""
 
     def publish_prefix(self, request: RequestState, chunk_start: int) -> None:
-        """Lets later requests reuse a request's first sequence, whose tokens from `chunk_start` on are not yet run."""
+        """Lets later requests reuse a request's first sequence. The next step writes it from `chunk_start` on."""
 
     def free(self, request: RequestState) -> None:
         """Frees all of a request's sequences. The first stays available for reuse until its room is needed."""

@@ -45,7 +45,7 @@ class DistributedExecutor:
         return wait_for_output or self._world.receive_output
 
     def follow(self, step: PagedStep) -> None:
-        """On any other rank: runs a step, and sends rank 0 the output if that is in another pipeline stage."""
+        """On any other rank: runs a step. With several pipeline stages, the last one sends rank 0 the output."""
         wait_for_output = self._executor.launch(step)
         if self.overlaps_steps:  # this rank reads each output one step late, as rank 0 does
             wait_for_output, self._wait_for_previous = self._wait_for_previous, wait_for_output

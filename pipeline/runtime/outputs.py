@@ -22,13 +22,16 @@ class OutputProcessor:
         self._updates: list[tuple[int, RequestUpdate]] = []
 
     def take_updates(self) -> list[tuple[int, RequestUpdate]]:
-        """Returns the updates since the last call, each with its request's id."""
+        """Returns and clears the queued updates, each as (request id, update)."""
         updates = self._updates
         self._updates = []
         return updates
 
     def process(self, batch: ScheduledBatch, output: StepOutput, now: float) -> None:
-        """Gives each request its rows of a step's output, unless it has finished since the step was launched."""
+        """Gives each request its rows of a step's output, and queues the resulting updates for `take_updates`.
+
+        A request that has finished since the step was launched is skipped.
+        """
         token_ids = output.token_ids.tolist()
         for request, token in zip(batch.plain_decodes, token_ids, strict=False):
             if not request.finished:
@@ -102,7 +105,7 @@ class OutputProcessor:
 
 
 def _final_output(request: RequestState) -> FinalOutput:
-    """Returns a finished request's output. A generation's has the scheduler's counts filled in."""
+    """Returns a finished request's output, with the scheduler's counts filled in if it is a `GenerateOutput`."""
     output = request.group.answer()
     if not isinstance(output, GenerateOutput):
         return output

@@ -23,7 +23,7 @@ _MIN_TEMPERATURE = np.float32(1e-30)  # float32 can hold its inverse
 # What the sampler needs to know of a row. The GPU kernels read these 32-bit words in this order.
 ROW_SETTINGS = np.dtype(
     [
-        ("key", np.uint64),  # of the noise
+        ("key", np.uint64),  # the noise's key, a hash of the seed and the position
         ("scale", np.float32),  # 1 / temperature, or 0 for greedy
         ("min_p_gap", np.float32),  # min_p keeps the logits that are at most this far below the best
         ("top_k", np.int32),
@@ -61,7 +61,7 @@ def _add_by_token(scores: Array, shifts: Mapping[int, float]) -> Array:
 
 
 def top_k_indices(scores: Array, k: int) -> Array:
-    """Returns the indices of the k largest scores, best first. Of equals, which float16 often has, the lowest."""
+    """Returns the indices of the k largest scores, best first. Ties, common in float16, go to the lower index."""
     if k < len(scores):
         kth_largest = np.partition(scores, -k)[-k]
         top = np.flatnonzero(~(scores < kth_largest))  # unlike >=, this keeps NaN
@@ -177,7 +177,7 @@ def _sample_row(logits: Array, settings: np.void) -> int:
     nucleus = _Nucleus(logits, best, scale, top_p)
     while top_p < 1 and sampled != best:
         logit = logits[sampled]
-        is_likelier = np.concatenate([logits[:sampled] >= logit, logits[sampled:] > logit])  # of equals, the first
+        is_likelier = np.concatenate([logits[:sampled] >= logit, logits[sampled:] > logit])  # ties go by index
         if nucleus.has_room_after(is_likelier):
             break
         sampled = sampler.sample(is_likelier)
@@ -195,7 +195,7 @@ class _Nucleus:
         self._weights: Array | None = None
 
     def has_room_after(self, is_likelier: Array) -> bool:
-        """Returns whether the tokens of a mask have less than top_p of the mass, so that the next token is kept."""
+        """Returns whether the likelier tokens have less than top_p of the mass, so that top_p keeps the next one."""
         if self._weights is None:
             if self._surely_has_room_after(is_likelier):
                 return True
@@ -243,7 +243,7 @@ class _GumbelMax:
         self._small_noise_indices = np.flatnonzero(is_candidate)
 
     def sample(self, allowed: Array | None = None) -> int:
-        """Returns the index of the token with the highest score, among all or those of a mask that has the best."""
+        """Returns the index of the token with the highest score. An `allowed` mask must include the best logit."""
         index, score = self._highest_scoring(self._small_noise_indices, allowed)
         # Any other token's noise is above _SMALL_NOISE, so to do better it needs a weight above score × _SMALL_NOISE.
         min_logit = self._best_logit + math.log(score * _SMALL_NOISE) / self._scale

@@ -11,7 +11,7 @@ from pipeline.runtime.sampling import ROW_SETTINGS, row_settings
 from pipeline.runtime.step import LogitEdits, SamplingParams
 from pipeline.spec.base import Array
 
-ROW_WORDS: int = sampling.ROW_WORDS.value
+ROW_WORDS: int = sampling.ROW_WORDS.value  # the int32 words in one row's entry of the table
 _SETTINGS_WORDS = ROW_SETTINGS.itemsize // 4
 
 

@@ -53,13 +53,14 @@ class Scheduler:
         self._output_processor = OutputProcessor(cache, self._finish)
         self._arrival_counter = count()
 
-        self._requests: dict[int, RequestState] = {}  # all that are unfinished, by id
+        self._requests: dict[int, RequestState] = {}  # every unfinished request, by id
         self._waiting = WaitingQueue(engine, tokenizer)
         # The running requests.
         self._prefilling: RequestState | None = None
         self._decoding: dict[RequestState, None] = {}  # an ordered set, oldest first
         self._in_flight: _InFlightStep | None = None
-        # Rows of a step that the running requests leave free. So all of those requests fit in every step.
+        # Rows of a step that the running requests leave free. A request starts only if it fits in these, so that one
+        # step can always decode all of them.
         self._num_spare_rows = min(executor.max_step_tokens, executor.max_logit_rows)
         self._num_spare_returned_rows = executor.max_returned_rows
 
@@ -88,7 +89,10 @@ class Scheduler:
             self._finish(state)
 
     def step(self) -> list[tuple[int, RequestUpdate]]:
-        """Decodes every running request and prefills as much as fits. Returns the updates, with their request ids."""
+        """Decodes every running request and prefills as much as fits. Returns the updates, with their request ids.
+
+        Where steps overlap, the updates are those of the previous step, and this one is left in flight.
+        """
         self._waiting.fill_batch()
         if self._cache.prefill_chunk:
             self._run_prefill_only_steps(self._cache.prefill_chunk)
@@ -115,7 +119,11 @@ class Scheduler:
         self._execute(batch)
 
     def _execute(self, batch: ScheduledBatch) -> None:
-        """Launches a step, and only then reads the previous one, so that the device works while the host does."""
+        """Launches a step, and only then reads the previous one, so that the device works while the host does.
+
+        The new step is left in flight if it can overlap the next, and is otherwise completed too. An empty batch
+        launches nothing.
+        """
         launched = None
         if batch.token_ids:
             step = batch.build_step(self._cache, self._request_table)
@@ -136,7 +144,10 @@ class Scheduler:
     # Decode
 
     def _schedule_decodes(self, batch: ScheduledBatch) -> None:
-        """Adds the next token of every decoding request, except those whose last token is already in flight."""
+        """Adds the next token of every decoding request, except those whose last token is already in flight.
+
+        It first makes room for those tokens, which may preempt requests.
+        """
         self._reserve_for_decode()
         requests = [
             request
@@ -149,7 +160,11 @@ class Scheduler:
                 batch.add_decode(request)
 
     def _reserve_for_decode(self) -> None:
-        """Finds room for each decoding request's next token, preempting the newest requests if the cache is full."""
+        """Finds room for each decoding request's next token, preempting the newest requests if the cache is full.
+
+        It also requeues the requests that reach longrope's switch, and compacts the cache. It may complete the step in
+        flight, and so finish requests.
+        """
         if self._rope_switch:
             self._recompute_at_rope_switch()
         needing_room = [
@@ -186,7 +201,10 @@ class Scheduler:
     # Prefill
 
     def _schedule_prefill(self, batch: ScheduledBatch) -> bool:
-        """Adds one chunk of one sequence, starting a request if need be. Returns False if no more can be added."""
+        """Adds one chunk of one sequence, starting a request if need be. Returns False if no more can be added.
+
+        A request whose prefill is then fully scheduled moves to the decoding ones.
+        """
         if len(batch.token_ids) >= self._executor.max_step_tokens:
             return False
         request = self._prefilling or self._start_next_request()
@@ -231,7 +249,11 @@ class Scheduler:
         return min(stop, max(start, request.group.first_logits_position) + num_free_rows)
 
     def _start_next_request(self) -> RequestState | None:
-        """Allocates the first waiting request in the KV cache and returns it. Returns None if none can start yet."""
+        """Makes the first waiting request the prefilling one, and returns it. Returns None if it cannot start yet.
+
+        The request gets its part of the KV cache and its rows of a step. With nothing else to run, this waits for the
+        request's grammar to compile.
+        """
         is_idle = not (self._decoding or self._in_flight)
         request = self._waiting.peek_ready(wait_for_grammar=is_idle)
         if not request or request.group.max_num_seqs > self._num_spare_rows:
@@ -256,7 +278,7 @@ class Scheduler:
     # Speculation
 
     def _run_speculative_step(self) -> bool:
-        """Runs a step that verifies draft tokens, if speculation is on and may run now. Returns whether it ran."""
+        """Runs a decode step with any draft tokens, if speculation is on and may run now. Returns whether it ran."""
         if not (self._speculator and self._may_speculate()):
             return False
         self._complete_in_flight_step()
@@ -284,14 +306,14 @@ class Scheduler:
         return True
 
     def _may_speculate(self) -> bool:
-        """Returns whether the batch has only a few requests, all of them decoding a single generated sequence."""
+        """Returns whether the batch has only a few requests, all decoding, and none scoring or searching beams."""
         max_requests = 1 if self._cache.prefill_chunk else _MAX_SPECULATING_REQUESTS
         if self._prefilling or self._waiting or len(self._decoding) > max_requests:
             return False
         return all(isinstance(request.group, SamplingGroup) for request in self._decoding)
 
     def _reserve_draft_tokens(self, request: RequestState, token_budget: int) -> int:
-        """Reserves room for a request's draft tokens, without preempting. Returns how many it may have."""
+        """Reserves room for a request's draft tokens, and returns how many: 0 if that would need a preemption."""
         assert self._speculator
         max_cached_tokens = request.group.max_cached_tokens
         if self._rope_switch and not request.long_rope:

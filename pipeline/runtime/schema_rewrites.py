@@ -13,7 +13,8 @@ Schema = dict[str, Any]
 MAX_EXACT_INTEGER = 2**53  # the largest whole number up to which a double holds every one
 # For each keyword that bounds a number, the direction in which the bound gets tighter.
 _TIGHTENING_DIRECTIONS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
-_DATA_KEYWORDS = ("const", "enum", "default", "examples", "discriminator")
+_DATA_KEYWORDS = ("const", "enum", "default", "examples", "discriminator")  # their values are not schemas
+# The values of these keywords map names to schemas.
 _MAP_KEYWORDS = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 _ANNOTATIONS = ("title", "description", "$comment")
 # llguidance refuses these keywords whatever they say, though with these values they rule nothing out.
@@ -28,7 +29,7 @@ _NO_OP_VALUES: dict[str, list[Any]] = {
 }
 
 _YEAR = "(?:[1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
-_MULTIPLE_OF_4 = "(?:0[48]|[2468][048]|[13579][26])"  # of two digits, and not 00
+_MULTIPLE_OF_4 = "(?:0[48]|[2468][048]|[13579][26])"  # a two-digit multiple, other than 00
 _LEAP_YEAR = f"(?:[0-9]{{2}}{_MULTIPLE_OF_4}|{_MULTIPLE_OF_4}00)"
 _DATE = f"(?:{_YEAR}-(?:(?:0[13-9]|1[0-2])-[0-9]{{2}}|02-(?:[01][0-9]|2[0-8]))|{_LEAP_YEAR}-02-29)"
 _TIME = "[0-9]{2}:[0-9]{2}:[0-5]"
@@ -96,7 +97,8 @@ def _drop_no_op_keywords(schema: Schema) -> None:
 def _require_tag(union: Schema, root: Schema) -> None:
     """Makes every case of a tagged union write its tag, which pydantic leaves optional where it has a default.
 
-    Cases with different tags cannot overlap, so `oneOf` can then be the `anyOf` that llguidance supports.
+    Cases with different tags cannot overlap, so `oneOf` is then changed to the `anyOf` that llguidance supports.
+    If the tags are not distinct, the only change is that `discriminator` is removed, as it is in either case.
     """
     discriminator = union.get("discriminator")
     tag = discriminator.get("propertyName") if isinstance(discriminator, dict) else None
@@ -160,7 +162,7 @@ def _tag_values(schema: Schema, tag: str, root: Schema) -> list[Any]:
 
 
 def _resolve_ref(schema: Any, root: Schema) -> Schema:
-    """Returns what a `$ref` within the document points to, or else the schema itself. {} if that is no object."""
+    """Returns what a `$ref` within the document points to, or else the schema itself. A non-object gives {}."""
     reference = schema.get("$ref") if isinstance(schema, dict) else None
     if isinstance(reference, str) and reference.startswith("#/"):
         schema = root

@@ -36,13 +36,13 @@ class Continuation(NamedTuple):
 class SequenceGroup(ABC):
     """The sequences of one request: a single one, or one for each beam."""
 
-    prompt: Sequence[int]  # prefilled before any token is decoded
+    prompt: Sequence[int]  # the tokens that are prefilled before any is decoded
     max_cached_tokens: int  # no sequence ever has more in the KV cache
     max_num_seqs = 1  # the most sequences that the group has at once
-    needs_logits = True  # on the host, at every step
+    needs_logits = True  # the group needs its logits on the host at every step
     is_plain = False  # the group needs only a token from each step, sampled with no edits
     can_overlap = False  # the next step can be launched before `advance` has had the output of this one
-    can_end_early = False  # before `max_cached_tokens`
+    can_end_early = False  # the group may finish before it reaches `max_cached_tokens`
 
     @property
     def first_logits_position(self) -> int:
@@ -50,7 +50,7 @@ class SequenceGroup(ABC):
         return len(self.prompt) - 1
 
     def score_prompt_tokens(self, logits: Array) -> None:
-        """Takes the logits of prompt positions from `first_logits_position` on, short of the prompt's last."""
+        """Records scores from the logits of prompt positions from `first_logits_position` on, but not the last one."""
         raise NotImplementedError
 
     @abstractmethod
@@ -85,8 +85,13 @@ class GeneratingGroup(SequenceGroup):
     def answer(self) -> GenerateOutput:
         """Returns the finished answer, with its text."""
         token_ids, finish_reason = self.final_sequence()
-        text = self.stop_checker.text(token_ids)
-        return GenerateOutput(tuple(token_ids), text, finish_reason, tuple(self.step_times), tuple(self.likelihoods))
+        return GenerateOutput(
+            token_ids=tuple(token_ids),
+            text=self.stop_checker.text(token_ids),
+            finish_reason=finish_reason,
+            step_times=tuple(self.step_times),
+            likelihoods=tuple(self.likelihoods),
+        )
 
     @abstractmethod
     def final_sequence(self) -> tuple[Sequence[int], FinishReason]:
@@ -141,7 +146,7 @@ class SamplingGroup(GeneratingGroup):
         return self._output_ids, self.stop_checker.finish_reason(self._output_ids) or "length"
 
     def partial_output(self) -> PartialOutput | None:
-        """Returns the newest token and any unsent likelihoods, or None if the request does not stream."""
+        """Returns the newest token and the likelihoods since the last call, or None if the request does not stream."""
         if not self._request.stream:
             return None
         likelihoods = tuple(self.likelihoods[self._num_streamed_likelihoods :])
@@ -182,7 +187,7 @@ def _request_seed(seed: int, prompt: Sequence[int]) -> int:
 
 
 class ScoringGroup(SequenceGroup):
-    """Scores given tokens. It keeps one number a token, so a long text's logits are held only if they are asked for."""
+    """Scores given tokens. It stores one number for each, and their logits only if the request has `keep_logits`."""
 
     def __init__(self, request: ScoreRequest) -> None:
         self._request = request

@@ -11,7 +11,7 @@ class SequenceState:
     """One sequence's tokens, and where its keys and values are."""
 
     token_ids: list[int]  # the prompt and the answer so far, without a token that a step in flight is sampling
-    num_cached_tokens: int = 0  # in the KV cache, once the steps that were launched are done
+    num_cached_tokens: int = 0  # the tokens that the KV cache will hold once the scheduled steps are done
     # The KV cache sets these.
     table_row: int = -1  # its row of the block tables; in a contiguous cache, its slot
     blocks: list[int] = field(default_factory=list)
@@ -26,19 +26,19 @@ class RequestState:
     request: Request
     arrival_order: int  # how many requests were submitted before this one
     join_time: float = 0.0  # when it got a place in the batch, by `time.perf_counter`
-    batch_index: int = -1  # that place, below max_batch_size
-    finished: bool = False  # or cancelled
+    batch_index: int = -1  # its place in the batch, below max_batch_size; -1 until it has one
+    finished: bool = False  # the request has ended or was cancelled
 
     # Set by `set_group`, when the request is next to start.
     group: SequenceGroup = field(init=False)
     sequences: list[SequenceState] = field(default_factory=list)
 
     long_rope: bool = False  # its sequences are beyond longrope's switch
-    num_shared_blocks: int = 0  # of its blocks, those that other running requests held when it started
+    num_shared_blocks: int = 0  # how many of its blocks other running requests held when it started
     sampled_row: int = -1  # the row of logits from which its latest step samples its token
 
     # Reported in the final output.
-    num_reused_tokens: int = 0
+    num_reused_tokens: int = 0  # prompt tokens that came from the prefix cache when it first started
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
     num_preemptions: int = 0
@@ -50,7 +50,7 @@ class RequestState:
 
     @property
     def cache_owner(self) -> str | None:
-        """Returns whose cached prefixes the request may share. None is an anonymous client of a server."""
+        """Returns the owner whose cached prefixes the request may share. None is an anonymous client of a server."""
         return cache_owner_of(self.request)
 
     @property

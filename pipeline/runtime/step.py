@@ -18,10 +18,10 @@ class BlockCopy(NamedTuple):
 class LogitEdits(NamedTuple):
     """What one request does to its logits before a token is sampled, in this order."""
 
-    biases: Mapping[int, float]  # added
+    biases: Mapping[int, float]  # amounts to add, by token id
     repetition_penalty: float  # divides the positive logits of `seen` tokens, and multiplies their negative ones
-    seen: Array  # int32, without repeats
-    penalties: Mapping[int, float]  # added; -inf bans a token
+    seen: Array  # int32: the ids that the prompt and the answer have so far, without repeats
+    penalties: Mapping[int, float]  # amounts to add, by token id; -inf bans a token
     allowed: Array | None  # a grammar's mask, as uint8: token t is bit t % 8 of byte t // 8
 
 
@@ -49,7 +49,7 @@ class PagedStep(NamedTuple):
     logit_indices: Array  # int32 [rows]: the tokens, as indices of `token_ids`, that get a row of logits
     sampling: SamplingParams  # a token is sampled from each of the first rows, one for each entry here
     returned_rows: Array  # int32: the rows whose logits the host needs, as they were before any edit
-    copies: tuple[BlockCopy, ...] = ()  # made in order, before the forward pass
+    copies: tuple[BlockCopy, ...] = ()  # the copies to make, in order, before the forward pass
     draft: bool = False  # the step is for the draft model
 
 
@@ -66,8 +66,8 @@ class PagedExecutor(Protocol):
     block_size: int
     num_blocks: int
     max_step_tokens: int
-    max_logit_rows: int  # computed in a step
-    max_returned_rows: int  # of those, sent to the host
+    max_logit_rows: int  # the most rows of logits that a step computes
+    max_returned_rows: int  # the most rows of logits that a step sends to the host
     # Whether a step may be launched before the last one's output is read, with negative ids for its tokens.
     # At most two steps are then unread at once.
     overlaps_steps: bool

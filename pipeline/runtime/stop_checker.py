@@ -8,7 +8,7 @@ from pipeline.models.tokenizer.decoding import Detokenizer
 from pipeline.spec.work import FinishReason, GenerateRequest, Generation, StopFilter
 from pipeline.text import common_prefix_len
 
-_CONTEXT_TOKENS = 4  # before a stop string, which may decide how its first character is decoded
+_CONTEXT_TOKENS = 4  # this many tokens before a stop string may decide how its first character is decoded
 
 
 def resolve_end_ids(generation: Generation, end_token_ids: Collection[int], tokenizer: Tokenizer | None) -> set[int]:
@@ -77,11 +77,11 @@ class StopChecker:
         self._rules = request.stop_rules
         self._max_new_tokens = generation.max_new_tokens
         self.end_ids = resolve_end_ids(generation, end_token_ids, tokenizer).union(self._rules.token_ids)
-        # Not to be chosen within `min_tokens`. As in vLLM, `ignore_eos` does not free the model's own.
+        # The ids that are banned within `min_tokens`. As in vLLM, the model's end tokens are, even with `ignore_eos`.
         self.min_tokens_banned_ids = self.end_ids.union(end_token_ids)
 
         self._output_decoder = Detokenizer.of(request, tokenizer) if tokenizer else None
-        # Gives the text that is searched. A filter goes by the format's markers, which may be special tokens.
+        # This decodes the text to search. A filter goes by the format's markers, which may be special tokens.
         self._search_decoder = self._output_decoder
         if tokenizer and self._rules.new_filter and generation.skip_special_tokens:
             self._search_decoder = Detokenizer.of(request, tokenizer, keep_special=True)
@@ -96,7 +96,10 @@ class StopChecker:
         return "length" if len(token_ids) >= self._max_new_tokens else None
 
     def text(self, token_ids: Sequence[int]) -> str:
-        """Returns an answer's text up to the first stop string or end token, with that only if the request keeps it."""
+        """Returns an answer's text up to the first stop string or end token, or "" if there is no tokenizer.
+
+        The stop string or end token itself is included only under `include_in_output`.
+        """
         if not self._output_decoder:
             return ""
         if token_ids and token_ids[-1] in self.end_ids and not self._rules.include_in_output:

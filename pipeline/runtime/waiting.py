@@ -75,7 +75,10 @@ class WaitingQueue:
             self._free_batch_indices.append(state.batch_index)
 
     def peek_ready(self, *, wait_for_grammar: bool) -> RequestState | None:
-        """Returns the next request to start, with its group set. None if none waits, or its grammar is compiling."""
+        """Returns the next request to start, with its group set. None if none waits, or its grammar is compiling.
+
+        With `wait_for_grammar`, it blocks until the grammar is compiled instead.
+        """
         state = self._in_batch.peek()
         if state and not state.sequences:
             group = self._create_group(state, wait_for_grammar)
@@ -89,7 +92,7 @@ class WaitingQueue:
         self._in_batch.pop()
 
     def _create_group(self, state: RequestState, wait_for_grammar: bool) -> SequenceGroup | None:
-        """Returns a request's sequence group, or None while another thread is compiling its grammar."""
+        """Returns a request's sequence group, or None while its grammar compiles, unless told to wait for that."""
         request = state.request
         if isinstance(request, ScoreRequest) or not (request.grammar or request.generation.json_schema):
             return create_sequence_group(request, self._engine, self._tokenizer)

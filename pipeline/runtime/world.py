@@ -18,7 +18,7 @@ class World:
         self.layout = layout
         self.rank = 0
         self.size = 1
-        self.local_rank = 0  # among the ranks on this host
+        self.local_rank = 0  # this rank's index among the ranks on its host
         # Whether this rank is waiting for others. When a job stalls, the rank that is not waiting is the cause.
         self.waiting = False
         if layout.world_size > 1:
@@ -59,7 +59,7 @@ class World:
         self._blocking_call(self._world_comm.Recv, hidden.view(np.uint8), self.rank - self.layout.tp)
 
     def send_output(self, output: Any) -> None:
-        """Sends rank 0 an output that every rank of the last stage has. They all call this, and the first sends."""
+        """Sends rank 0 an output that every rank of the last stage has. Each calls this, and only the first sends."""
         if self.rank == self.size - self.layout.tp:
             self._blocking_call(self._world_comm.send, output, 0)
 

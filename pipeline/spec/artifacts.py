@@ -49,7 +49,7 @@ class Quantization(Frozen, frozen=True):
     method: Literal["search", "round"]
 
     def uses_scale_search(self, bits: int) -> bool:
-        """Returns whether scales are searched for at this width. At 8 bits a search gains too little."""
+        """Returns whether scales are searched for at this width, which is only at 4 bits: at 8 it gains too little."""
         return self.method == "search" and bits == 4
 
 
@@ -68,7 +68,7 @@ class Packing(Frozen, frozen=True):
 
     @property
     def width(self) -> int:
-        """Returns the bits that one quantized value is stored in."""
+        """Returns how many bits one quantized value is stored in: 4 or 8."""
         return 4 if self.bits <= 4 else 8
 
     @property
@@ -189,8 +189,8 @@ class MeasuredMemory(Frozen, frozen=True):
     """What a builder reported of one rank's engine, in bytes. No cache key includes this."""
 
     weights: int
-    scratch: dict[str, int]  # by profile
-    host_memory: int  # the peak of the process that built it
+    scratch: dict[str, int]  # the scratch memory of each optimization profile
+    host_memory: int  # the peak host memory of the process that built the engine
 
 
 class Manifest(Frozen, frozen=True, omit_defaults=True):
@@ -201,7 +201,8 @@ class Manifest(Frozen, frozen=True, omit_defaults=True):
     key: str
     created: str
     source: Source
-    # Kept as written, so that the key can be checked whatever fields later releases add.
+    # The spec that `key` is the digest of. It is kept as written, so that the key can be checked whatever fields later
+    # releases add.
     inputs: dict[str, Any]
     files: dict[str, FileStamp]
-    measured: tuple[MeasuredMemory, ...] = ()  # by rank
+    measured: tuple[MeasuredMemory, ...] = ()  # what the builder reported, with one entry for each rank

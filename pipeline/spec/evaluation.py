@@ -12,14 +12,14 @@ Conditions = dict[str, dict[str, str]]
 class ParityPlan(Frozen, frozen=True):
     """How the engine's logits are compared with those of transformers, the reference, and the bounds to meet."""
 
-    max_prompts: int
-    max_tokens: int
+    max_prompts: int  # only this many of the run's first prompts are compared
+    max_tokens: int  # only this many of each answer's first tokens are compared
     min_top1_agreement: float
     max_kl: float
     max_logit_error: float | None
-    max_rounded_kl: float | None  # against a reference whose weights are quantized alike; None skips that comparison
+    max_rounded_kl: float | None  # the KL bound against a reference quantized alike; None skips that comparison
     reference_dtype: Dtype
-    reference_memory: int  # bytes of host memory
+    reference_memory: int  # the bytes of host memory that the reference needs
     reference_by_layer: bool = False  # the whole model does not fit, so one layer is loaded at a time
     reference_gpu: int | None = None  # the GPU that the reference computes on; None is the CPU
 
@@ -39,7 +39,7 @@ class TasksPlan(Frozen, frozen=True):
     names: tuple[str, ...]  # lm-eval's own names, names defined in `folders`, or the paths of task files
     folders: tuple[str, ...]
     packaged: bool  # whether any task is one of lm-eval's own, whose index takes seconds to read
-    digest: str  # of the names, the task files and their data
+    digest: str  # a digest of the names, the task files and their data
     limit: int | None
     num_fewshot: int | None
     window: int
@@ -60,10 +60,12 @@ class Scenario(Frozen, frozen=True):
 class KeptAnswer(Frozen, frozen=True):
     """Enough of an answer to tell whether a later run gives the same one, and to show the change if it does not."""
 
-    prompt: str  # a digest
-    tokens: str  # a digest
+    prompt: str  # a digest of the prompt
+    tokens: str  # a digest of the answer's token ids
     text: str  # the start of the answer
-    prompt_tokens: str = ""  # a digest, which tells one template or system prompt from another
+    prompt_tokens: str = (
+        ""  # a digest of the prompt's token ids, which tells one template or system prompt from another
+    )
 
 
 class BaselinePlan(Frozen, frozen=True):
@@ -75,9 +77,9 @@ class BaselinePlan(Frozen, frozen=True):
     path: str
     metrics: dict[str, float]
     tolerance: float | None  # None gives each metric its own default
-    tolerances: dict[str, float]  # by metric
-    answers: tuple[KeptAnswer, ...] = ()  # to the prompts that both runs have
-    max_changed_answers: float | None = None  # a share of the answers; None where other metrics judge the change
+    tolerances: dict[str, float]  # the tolerances of single metrics, by name
+    answers: tuple[KeptAnswer, ...] = ()  # the baseline's answers to the prompts that both runs have
+    max_changed_answers: float | None = None  # the share that may change; None where other metrics judge the change
     changes: tuple[str, ...] = ()  # the differences between the runs that only their answers can judge
 
 

@@ -41,8 +41,8 @@ class Subject(Frozen, frozen=True):
     precision: str
     model: str  # a digest of the model's shape
     placement: str  # ranks and threads
-    revision: int = 0  # of the backend's StepProfile
-    sampled: bool | None = None  # None in the records of releases whose forecast left sampling out
+    revision: int = 0  # the revision of the backend's StepProfile
+    sampled: bool | None = None  # whether tokens are sampled; None in records whose forecast left sampling out
 
 
 class Estimate(Frozen, frozen=True):
@@ -56,7 +56,7 @@ class Estimate(Frozen, frozen=True):
 class Calibration(Frozen, frozen=True):
     """The ratios of measured times to the formula's times in earlier runs."""
 
-    runs: int = 0
+    runs: int = 0  # how many runs the decode ratio comes from
     prefill: float = 1.0
     decode: float = 1.0
     same_engine: bool = False  # the runs had this model, precision and placement
@@ -74,7 +74,7 @@ class Forecast(Frozen, frozen=True):
     decode_bound: Bottleneck
     basis: str  # sentences that say what the forecast rests on
     capacity_used: float | None = None  # the arrival rate, as a share of the highest rate that can be served
-    price_per_million_tokens: Range | None = None  # of output, where the hardware has a price
+    price_per_million_tokens: Range | None = None  # the price of output tokens; None if the hardware has no price
     calibration: Calibration | None = None
     uncalibrated: Estimate | None = None  # None where a run would say nothing about the formula's error
     # Percentiles of the time to the first token at the expected speed, but at least `ttft_ms.high`.
@@ -91,7 +91,7 @@ class Candidate(Frozen, frozen=True):
     dp: int
     devices: int
     lost: str = ""  # why the layout was not chosen
-    close: bool = False  # it lost by less than the forecast's range
+    close: bool = False  # the layout lost by less than the forecast's range
 
     def __str__(self) -> str:
         return f"tp {self.tp} × pp {self.pp} × dp {self.dp}"
@@ -102,7 +102,7 @@ class Sizing(Frozen, frozen=True):
 
     chosen: Candidate
     runners_up: tuple[Candidate, ...]
-    command: tuple[str, ...]  # builds the chosen layout and measures it under the load
+    command: tuple[str, ...]  # the command that builds the chosen layout and measures it under the load
 
 
 PROBED_ROWS = (1, 2, 4, 8, 32, 128)  # the numbers of rows at which a CPU's probe times each kernel
@@ -119,10 +119,10 @@ class CpuKernel(Frozen, frozen=True):
 class Overheads(NamedTuple):
     """The seconds that a step on a CPU spends outside its matrix products."""
 
-    layer: float  # for each layer
-    token: float  # for each token in a layer
-    cached: float  # for each channel of a head, to attend to one cached token while decoding
-    pair: float  # for each channel of a head, to score one pair of a prompt's tokens
+    layer: float  # the time for each layer
+    token: float  # the time for each token in a layer
+    cached: float  # the time, for each channel of a head, to attend to one cached token while decoding
+    pair: float  # the time, for each channel of a head, to score one pair of a prompt's tokens
 
 
 class Probed(Frozen, frozen=True):
@@ -130,4 +130,4 @@ class Probed(Frozen, frozen=True):
 
     seconds: tuple[float, ...]  # a kernel's time per weight at each of PROBED_ROWS, or the fields of Overheads
     busy: bool  # other work took a share of the cores
-    when: float  # as time.time() gives it
+    when: float  # when the probe ran, as time.time() gives it

@@ -3,7 +3,7 @@
 from pipeline.spec.base import Frozen
 
 CPU = "cpu"
-_UNIFIED_MEMORY_SMS = (87, 110, 121)
+_UNIFIED_MEMORY_SMS = (87, 110, 121)  # the architectures whose GPUs use the host's memory
 
 
 class Target(Frozen, frozen=True):
@@ -25,10 +25,10 @@ class Device(Frozen, frozen=True):
 
     name: str
     memory: int | None  # bytes in all, not free; None for a GPU that is neither here nor described
-    declared: bool  # described by the user, so perhaps not this machine
+    declared: bool  # the user described the device, so it may not be this machine's
     sm: int | None = None
     count: int | None = None  # GPUs on a host; None is as many as are needed
-    ranks: int | None = None  # on the fullest host; None is all of them
+    ranks: int | None = None  # the number of ranks on the fullest host; None is all of them
 
     @property
     def is_gpu(self) -> bool:

@@ -10,7 +10,7 @@ class EngineIdentity(Frozen, frozen=True):
 
     key: str | None  # None where the backend builds no engine
     dtype: str
-    adapter: str | None  # a digest of its files, or its hub id and commit
+    adapter: str | None  # a digest of the adapter's files, or its hub id and commit
     # What else decides the answers, by name: the weights, the tokenizer, how they were quantized.
     model: dict[str, str | None] = field(default_factory=dict)
     # What decides only how numbers are rounded: the device, the backend, the layout, the libraries' versions.

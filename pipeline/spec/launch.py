@@ -17,8 +17,8 @@ class SlurmJob(Frozen, frozen=True):
     """The Slurm job that a run is handed to. The run is planned again on the node that the job gets."""
 
     nodes: int
-    options: tuple[str, ...]  # for sbatch, beside the nodes, tasks and GPUs
-    detach: bool
+    options: tuple[str, ...]  # sbatch's options, other than those for the nodes, tasks and GPUs
+    detach: bool  # the command returns once the job is submitted
     gpu_type: str | None
     allocation: str | None = None  # the id of an allocation that this shell holds, from outside its nodes
 
@@ -38,20 +38,20 @@ class Launch(Frozen, frozen=True):
 
     command: tuple[str, ...]  # the run folder, the driver's address and the replica's number are appended
     env: dict[str, str]
-    threads: int  # of each rank
+    threads: int  # the number of threads in each rank
     stall_timeout_s: float
-    ranks_per_host: int  # of all replicas, on the fullest host
+    ranks_per_host: int  # the ranks on the fullest host, counting those of all replicas
     devices: tuple[int, ...] = ()  # the GPU of each local rank; empty means 0, 1, 2 and so on
     share_cores: bool = False  # each rank computes its own `threads`, from the cores of the host that it is on
-    hosts: tuple[Host, ...] = ()  # in rank order; empty where we do not choose them
+    hosts: tuple[Host, ...] = ()  # the hosts in rank order; empty where we do not choose them
     forwarded: tuple[str, ...] = ()  # the environment variables that reach other hosts, where we choose the hosts
-    address: str | None = None  # the driver's, or "auto"; None where every rank is on this machine
+    address: str | None = None  # the driver's address, or "auto"; None where every rank is on this machine
     inherited: bool = False  # the user's own mpiexec or srun has started the ranks
     job: SlurmJob | None = None
-    replicas: tuple[ReplicaLaunch, ...] = ()  # empty unless there are several, and their hosts are known
+    replicas: tuple[ReplicaLaunch, ...] = ()  # empty unless there are several replicas, and their hosts are known
 
     def of_replica(self, index: int) -> "Launch":
-        """Returns the launch with one replica's command, hosts, address and devices."""
+        """Returns the launch with one replica's command, hosts, address and devices, or itself without `replicas`."""
         if not self.replicas:
             return self
         replica = self.replicas[index]

@@ -20,8 +20,8 @@ class RopeScaling(Frozen, frozen=True):
     # it makes more than `fast_turns`. Between the two, the scaling fades.
     slow_turns: float = 0.0
     fast_turns: float = 0.0
-    attention_factor: float = 1.0
-    truncate: bool = True
+    attention_factor: float = 1.0  # multiplies the cosines and sines
+    truncate: bool = True  # yarn rounds the ends of its fade outwards, to whole pairs of channels
     # What longrope divides each frequency by: within the original positions, and in sequences that go beyond.
     short_factors: tuple[float, ...] = ()
     long_factors: tuple[float, ...] = ()
@@ -40,7 +40,7 @@ class Experts(Frozen, frozen=True):
     """A mixture of experts: gated MLPs, each `intermediate_size` wide, of which a router chooses some for a token."""
 
     count: int
-    chosen: int
+    chosen: int  # how many experts each token is routed to
     normalised: bool = True  # the chosen experts' probabilities are divided by their sum
     # An expert computes a * sigmoid(alpha * a) * (b + beta), with a clamped below `limit`, and b within ±`limit`.
     alpha: float = 1.0
@@ -63,7 +63,7 @@ class ModelSpec(Frozen, frozen=True):
     head_size: int
     max_positions: int
     norm_eps: float
-    variant: str = ""
+    variant: str = ""  # the version of Baichuan or ChatGLM, which their config.json does not name
     norm: Literal["rms", "layer"] = "rms"
     activation: Activation = "silu"
     # "fused" is a gated MLP whose two input projections are stored as one tensor.
@@ -71,7 +71,7 @@ class ModelSpec(Frozen, frozen=True):
     positions: Literal["rotary", "learned", "alibi"] = "rotary"
     rope: Rope | None = None
     qkv_bias: bool = False
-    dense_bias: bool = False
+    dense_bias: bool = False  # attention's output projection has a bias
     mlp_bias: bool = False
     qk_norm: bool = False
     tied_head: bool = False
@@ -90,7 +90,7 @@ class ModelSpec(Frozen, frozen=True):
     score_cap: float | None = None
     logit_cap: float | None = None
     experts: Experts | None = None
-    # For an architecture whose sizes do not follow from the fields above. While unset, it is in no JSON and no key.
+    # The sizes, if they do not follow from the fields above. While unset, this is in no JSON and no key.
     sizes: ModelSizes | UnsetType = UNSET
 
     def experts_at(self, layer: int) -> Experts | None:
@@ -149,4 +149,4 @@ class Shard(Frozen, frozen=True):
     heads: Span
     kv_heads: Span
     mlp: Span
-    vocab: Span  # equally long on every rank, so the last rank's may reach past the vocabulary
+    vocab: Span  # every rank's span is equally long, so the last may reach past the vocabulary

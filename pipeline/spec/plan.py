@@ -31,7 +31,7 @@ class StagePlan(Frozen, frozen=True):
     reason: str = ""
     key: str | None = None
     path: str | None = None
-    host_memory: int | None = None  # a forecast in bytes, for a build that needs much of it
+    host_memory: int | None = None  # a forecast in bytes, for a build that needs much host memory
 
 
 class Memory(Frozen, frozen=True):
@@ -60,14 +60,14 @@ class DraftPlan(Frozen, frozen=True):
 
     source: Source
     engine: EngineSpec
-    stages: dict[Stage, StagePlan]  # convert and build
+    stages: dict[Stage, StagePlan]  # only the convert and build stages
     shares_cache: bool  # the draft is the same model as the main engine, and reads that engine's KV cache
 
 
 class Speculation(Frozen, frozen=True):
     """How the engine speculates."""
 
-    max_guesses: int
+    max_guesses: int  # the most draft tokens for one sequence in a step
     draft: DraftPlan | None = None  # n-grams are used with or without a draft
 
 
@@ -76,8 +76,8 @@ class Workload(Frozen, frozen=True):
 
     origin: str
     count: int
-    longest: int | None  # in tokens; None where no tokenizer could measure it
-    chat: bool
+    longest: int | None  # the longest prompt's tokens; None where no tokenizer could measure it
+    chat: bool  # a chat template is applied
     date: str | None = None  # the date that the chat template printed
 
 
@@ -105,17 +105,17 @@ class Plan(Frozen, frozen=True):
     obstacles: tuple[Obstacle, ...]
     output_dir: str
     cache_dir: str
-    settings: dict[str, Any]  # by dotted key, with each `auto` resolved
+    settings: dict[str, Any]  # every setting by its dotted key, with each `auto` resolved
     commands: dict[str, str] = field(default_factory=dict)  # an outside toolchain's equivalent commands, by purpose
-    forecast: Forecast | None = None  # of speed, on a GPU whose rates are known or a CPU that was probed
+    forecast: Forecast | None = None  # the expected speed, on a GPU whose rates are known or a CPU that was probed
     sizing: Sizing | None = None  # what `parallel=auto` chose
     replicas: int = 1  # copies of the engine, each with `ranks` of its own
     speculation: Speculation | None = None
     prefix_reuse: bool = False
-    expects_grammars: bool = False  # rank 0 then indexes the tokenizer for grammars while the engine loads
+    expects_grammars: bool = False  # grammars are likely, so rank 0 indexes the tokenizer while the engine loads
     needs_whole_answers: bool = False  # an answer that reaches max_new_tokens fails the run
     kv_cache_tokens: int | None = None  # the size of each rank's pool of KV blocks, unless the backend chooses that
-    sampler_version: int = 1  # the backend's; records of the first sampler lack it
+    sampler_version: int = 1  # the version of the backend's sampler; records of the first sampler lack it
     # These are large, and are left out of the Plan's JSON.
     prompts: tuple[Prompt, ...] = ()
     tokenizer_files: dict[str, bytes] = field(default_factory=dict)

@@ -15,7 +15,8 @@ class Probe(Frozen, frozen=True, omit_defaults=True):
 
     row: Completion  # has `dropped_tokens` if the prompt was cut to fit the engine, and so can be sent only as ids
     generation: Generation
-    # Of each token from the prompt's second to the answer's last. Empty where the backend gives none; None is NaN.
+    # The log probability of each token from the prompt's second to the answer's last. It is empty where the backend
+    # gives none, and None stands for NaN.
     logprobs: tuple[float | None, ...] = ()
     # Where the template prints the date: how many of the prompt's tokens come before that, and how many after.
     around_date: tuple[int, int] | None = None

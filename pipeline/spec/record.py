@@ -69,7 +69,7 @@ class Completion(Frozen, frozen=True, omit_defaults=True):
     token_ids: tuple[int, ...]
     text: str
     finish_reason: FinishReason
-    dropped_tokens: int = 0
+    dropped_tokens: int = 0  # the tokens that truncation cut from the prompt
     # These two are set only if they came with the prompt, and not from the settings.
     system: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
@@ -107,14 +107,14 @@ class RunResult(Frozen, frozen=True, omit_defaults=True):
     notes: tuple[str, ...]
     versions: dict[str, str]
     hardware: dict[str, Any]
-    world_size: int | None = None  # as the ranks saw it
+    world_size: int | None = None  # the world size that the ranks saw
     launch_command: tuple[str, ...] = ()
     hosts: tuple[str, ...] = ()  # each rank's host, if this package placed the ranks
-    job_id: str | None = None  # Slurm's
+    job_id: str | None = None  # the id of the run's Slurm job
     error: str | None = None
     name: str | None = None
     tags: dict[str, str] = field(default_factory=dict)
-    git: GitState | None = None  # of the working folder, when the run began
+    git: GitState | None = None  # the state of the working folder when the run began
     answers: tuple[KeptAnswer, ...] = ()  # with these, this file and plan.json are a complete baseline
     # The plan's forecast, which later plans compare with `metrics` to calibrate theirs.
     forecast: Forecast | None = None
@@ -126,7 +126,7 @@ class RunRequest(Frozen, frozen=True):
     format_version: int
     command: tuple[str, ...]
     until: Stage
-    settings: dict[str, Any]  # by dotted key, with each `auto` resolved
+    settings: dict[str, Any]  # every setting by its dotted key, with each `auto` resolved
     stated: tuple[str, ...]  # the keys that the user gave
     automatic: tuple[str, ...]  # the keys that were `auto`
     prompts: str | None = None  # a digest of the prompts in prompts.jsonl

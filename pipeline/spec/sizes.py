@@ -20,10 +20,10 @@ DTYPE_BITS = {
 Split = Literal["replicated", "heads", "kv_heads", "mlp", "vocab"]
 
 TensorKind = Literal[
-    "matrix",  # multiplied in every step. It is the only kind that is quantized
-    "router",  # a mixture's, which is kept in float32
-    "embedding",  # the tokens', of which a step reads only a few rows
-    "encoder",  # a vision or audio tower's, which takes memory but is not read while text is generated
+    "matrix",  # a matrix that every step multiplies by. It is the only kind that is quantized
+    "router",  # a mixture's router, which is kept in float32
+    "embedding",  # the token embedding, of which a step reads only a few rows
+    "encoder",  # a vision or audio tower's weights, which take memory but are not read while text is generated
     "other",  # norms, biases, attention sinks and learned positions
 ]
 
@@ -68,10 +68,10 @@ class LayerSizes(Frozen, frozen=True, cache_hash=True):
     num_experts: int = 0
     experts_per_token: int = 0
     attention_width: int = 0  # query heads × head size, or 0 if the layer does not attend to earlier tokens
-    kv_values: int = 0  # cached for each token. The bytes depend on the engine's type of KV cache
+    kv_values: int = 0  # the values that are cached for each token. Their bytes depend on the type of KV cache
     kv_split: Split = "kv_heads"  # a latent cache (MLA) is replicated
     window: int | None = None  # the most tokens that the layer attends to
-    state_bytes: int = 0  # kept for each sequence, whatever its length, as by linear attention and Mamba
+    state_bytes: int = 0  # the state that a sequence has whatever its length, as in linear attention and Mamba
     state_split: Split = "heads"
 
     @property
@@ -110,7 +110,7 @@ class ModelSizes(Frozen, frozen=True, cache_hash=True):
     tied_head: bool = False  # the head counts once among the parameters, though a rank holds it as its own tensor
 
     # These change the scratch memory that a step needs.
-    rotary_widths: tuple[int, ...] = ()  # one for each distinct table of cosines and sines
+    rotary_widths: tuple[int, ...] = ()  # the width of each distinct table of cosines and sines
     gated_mlp: bool = True
     has_alibi: bool = False
     has_sinks: bool = False
@@ -137,5 +137,6 @@ class ModelSizes(Frozen, frozen=True, cache_hash=True):
         return self._weights_outside_layers() + sum(layer.active_weights for layer in self.layers)
 
     def _weights_outside_layers(self) -> int:
+        """Returns the number of weights before and after the layers, not counting a tied head."""
         tensors = self.first_stage + self.last_stage
         return sum(tensor.weights for tensor in tensors if not (tensor.is_head and self.tied_head))

@@ -75,7 +75,7 @@ class GivenPrompts(NamedTuple):
 
     origin: str
     prompts: list[PromptInput]
-    notes: tuple[str, ...] = ()  # on how their file was read
+    notes: tuple[str, ...] = ()  # notes on how their file was read
 
 
 class Generation(Frozen, frozen=True):
@@ -107,7 +107,7 @@ class Prompt(Frozen, frozen=True):
 
     content: str | Chat
     token_ids: tuple[int, ...]
-    dropped_tokens: int = 0  # by truncation
+    dropped_tokens: int = 0  # the tokens that truncation cut
     templated: bool = False  # a chat template was applied
     # The settings of the prompt's own row, if it had any.
     system: str | None = None
@@ -138,7 +138,7 @@ class StopRules(Frozen, frozen=True):
     min_tokens: int = 0  # nothing ends the answer within this many tokens
     token_ids: tuple[int, ...] = ()  # more end tokens, which `ignore_eos` does not lift
     include_in_output: bool = False  # the text keeps the stop string or end token
-    new_filter: Callable[[], StopFilter] | None = None  # without one, a stop string counts anywhere
+    new_filter: Callable[[], StopFilter] | None = None  # makes a StopFilter; if None, a stop string counts anywhere
 
 
 class GenerateRequest(Frozen, frozen=True):
@@ -159,7 +159,7 @@ class GenerateRequest(Frozen, frozen=True):
     # Only requests with the same owner share prefixes. None is an anonymous client of a server.
     cache_owner: str | None = LOCAL_OWNER
     stop_rules: StopRules = StopRules()
-    priority: int = 0  # of the requests that wait for a place in the batch, the lowest goes first
+    priority: int = 0  # among waiting requests, the one with the lowest value goes first
 
 
 class ScoreRequest(Frozen, frozen=True):
@@ -182,7 +182,7 @@ class Likelihood(Frozen, frozen=True):
 
 
 class PartialOutput(Frozen, frozen=True):
-    """The tokens that a streamed request has gained since its last update. The last is only in the final output."""
+    """The tokens that a streamed request gained since its last update. Only the final output has the very last one."""
 
     token_ids: tuple[int, ...]
     likelihoods: tuple[Likelihood, ...] = ()
@@ -197,7 +197,7 @@ class GenerateOutput(Frozen, frozen=True):
     # Seconds from joining the batch to the end of each step.
     step_times: tuple[float, ...]
     likelihoods: tuple[Likelihood, ...] = ()
-    cached_tokens: int = 0  # of the prompt, whose keys and values were reused
+    cached_tokens: int = 0  # prompt tokens whose keys and values came from the prefix cache
     num_draft_tokens: int = 0  # draft tokens that speculation proposed
     num_accepted_tokens: int = 0  # draft tokens that were accepted
     preemptions: int = 0  # times that the request was evicted from a full KV cache, and later recomputed
@@ -208,7 +208,7 @@ class ScoreOutput(Frozen, frozen=True):
 
     logprobs: tuple[float, ...]  # natural logarithms, one for each scored token
     greedy: bool  # whether greedy decoding gives exactly these tokens
-    logits: Array | None = None  # [scored tokens, vocabulary]
+    logits: Array | None = None  # [scored tokens, vocabulary]; None unless the request has `keep_logits`
 
 
 Request = GenerateRequest | ScoreRequest
@@ -218,5 +218,5 @@ UpdateCallback = Callable[[RequestUpdate | Failed], None]
 
 
 def cache_owner_of(request: Request) -> str | None:
-    """Returns whose cached prefixes a request may share. None is an anonymous client of a server."""
+    """Returns the owner whose cached prefixes a request may share. None is an anonymous client of a server."""
     return request.cache_owner if isinstance(request, GenerateRequest) else LOCAL_OWNER

@@ -80,13 +80,17 @@ def _read_text(file: str) -> str:
 
 @cache  # every point of a sweep reads the prompts, and standard input can be read only once
 def _read_standard_input() -> bytes:
+    """Returns the bytes of standard input, up to one more than MAX_FILE_BYTES."""
     return sys.stdin.buffer.read(MAX_FILE_BYTES + 1)
 
 
 def _parse(
     text: str, suffix: str, file_format: PromptFormat, column: str | None, reader: RowReader
 ) -> Iterable[PromptInput]:
-    """Returns the prompts in a file's text, having resolved the format `auto`."""
+    """Returns the prompts in a file's text, in `file_format` or, for `auto`, the format that is detected.
+
+    UnreadableInput may be raised here, or later as the result is iterated.
+    """
     if file_format == "auto":
         file_format = _FORMAT_BY_SUFFIX.get(suffix, "auto")
 

@@ -12,6 +12,7 @@ from pipeline.text import join_first
 # Names are as `normalize_name` returns them. A prompt column with a primary name wins over one with a secondary name.
 _PRIMARY_PROMPT_NAMES = ("prompt", "prompts", "messages")
 _SECONDARY_PROMPT_NAMES = ("text", "question", "instruction", "input", "query", "content", "conversations")
+# A prompt column with one of these names holds only a task, so a context column is always joined to it.
 TASK_NAMES = ("instruction", "question", "query", "input")
 _CONTEXT_NAMES = ("context", "contexts", "passage", "passages")
 _HISTORY_NAMES = ("history", "chat history", "conversation history")
@@ -66,7 +67,7 @@ class ColumnRoles(NamedTuple):
     prompt: int
     context: list[int]
     history: list[int]
-    settings: list[int]  # a system message or template arguments
+    settings: list[int]  # the columns that hold a system message or template arguments
     others: list[int]
 
 
@@ -85,7 +86,10 @@ def normalize_name(name: str) -> str:
 
 
 def prompt_column_candidates(names: Sequence[str], column: str | None) -> list[int]:
-    """Returns the indexes of the names that match `column` or, if that is None, a usual name for a prompt column."""
+    """Returns the indexes of the names that match `column` or, if that is None, a usual name for a prompt column.
+
+    Only the best matches count: an exact name before a normalized one, and a primary name before a secondary one.
+    """
     ranked_names: list[tuple[str, ...]] = [_PRIMARY_PROMPT_NAMES, _SECONDARY_PROMPT_NAMES]
     if column:
         if column in names:
@@ -176,7 +180,7 @@ def is_label_column(name: str) -> bool:
 
 
 def is_known_column(name: str) -> bool:
-    """Returns whether the name has any meaning as a column's name."""
+    """Returns whether the name is a usual one for a prompt, a setting, a label, material or a request field."""
     return is_prompt_column(name) or is_setting_column(name) or is_label_column(name) or _is_required_name(name)
 
 

@@ -29,14 +29,14 @@ class TableHeader(NamedTuple):
     delimiter: str
     row: TableRow
     above: Sequence[TableRow]
-    below: Sequence[TableRow]  # only the first few
+    below: Sequence[TableRow]  # only the first few rows after the header
 
 
 TopRows = Mapping[str, Sequence[TableRow]]  # a file's first rows, as each possible delimiter splits them
 
 
 def find_header(top_rows: TopRows, column: str | None) -> TableHeader:
-    """Returns the first row that names the prompt column.
+    """Returns the first row that names the prompt column, or a wider one below it if that row is only a title.
 
     Raises UnreadableInput if no row does, or if that row or a row above it could be data.
     """
@@ -60,7 +60,7 @@ def find_header(top_rows: TopRows, column: str | None) -> TableHeader:
 
 
 def _header_candidates(top_rows: TopRows, column: str | None) -> list[TableHeader]:
-    """Returns every row that names the prompt column: the topmost first, and of those the one with the most cells."""
+    """Returns every row that names the prompt column, from the top. On one line, the most cells come first."""
     candidates = []
     for delimiter, rows in top_rows.items():
         for index, row in enumerate(rows):
@@ -128,7 +128,7 @@ def _is_certain_header(header: TableHeader, column: str | None) -> bool:
 
 
 def _looks_like_data(header: TableHeader) -> bool:
-    """Returns whether the row has a number or a sentence, or its name for the prompt column recurs as a value below."""
+    """Returns whether a row of several cells has a number or a sentence, or its prompt column's name recurs below."""
     cells = header.row.cells
     if header.row.num_filled == 1:
         return False
@@ -144,7 +144,7 @@ def _looks_like_data(header: TableHeader) -> bool:
 
 
 def _refuse_first_row(top_rows: TopRows, column: str | None, later_header: TableHeader | None) -> NoReturn:
-    """Raises UnreadableInput for a first row that does not name the prompt column, as `later_header` does."""
+    """Raises UnreadableInput, since the first row names no prompt column. The message suggests any `later_header`."""
     first_rows = [rows[0].cells for rows in top_rows.values() if rows]
     if not first_rows:
         raise UnreadableInput("holds no prompts. Add one, or use prompts.text")

@@ -116,7 +116,7 @@ def _read_items(items: list[Any], column: str | None, reader: RowReader, setting
 
 
 def _prompt_list_key(wrapper: dict[str, Any], column: str | None) -> str | None:
-    """Returns the key of the list of prompts in {"prompts": [...]} or {"data": [...]}, or None if there is no list."""
+    """Returns the key of the prompts in {"prompts": [...]} or {"data": [...]}, or None unless one list stands out."""
     keys = list(wrapper)
     list_keys = [key for key, value in wrapper.items() if isinstance(value, list) and value and not is_chat(value)]
 
@@ -132,7 +132,7 @@ def _prompt_list_key(wrapper: dict[str, Any], column: str | None) -> str | None:
 
 
 def _parse_values(text: str) -> Iterator[tuple[int, Any]]:
-    """Yields each top-level JSON value, after the number of the line on which it starts."""
+    """Yields (first line's number, value) for each top-level JSON value. Raises UnreadableInput for invalid JSON."""
     decoder = json.JSONDecoder(strict=False, object_pairs_hook=_dict_with_unique_keys)
     line = 1
     start = end = 0

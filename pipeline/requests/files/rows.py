@@ -27,9 +27,9 @@ Cell = tuple[str, Any]  # a column's name, and its value in one row
 _BOOKKEEPING_VALUES = {"": re.compile(r"\d+"), "url": re.compile(r"/v\d/\S*")}
 # These prompt columns hold reviews or posts, in which "this product" does not refer to another column.
 _FREE_TEXT_NAMES = ("text", "content")
-_MAX_UNSENT_NAMES = 1000
+_MAX_UNSENT_NAMES = 1000  # the most names of unsent columns that are remembered for the note
 _MAX_NAMES_SHOWN = 8
-_MIN_COPY_CHARS = 12  # a shorter value may occur in the prompt by chance
+_MIN_COPY_CHARS = 12  # a value shorter than this may occur in the prompt by chance
 
 
 class RowReader:
@@ -48,7 +48,10 @@ class RowReader:
         self._unsent_columns: dict[str, None] = {}
 
     def read_value(self, value: Any, column: str | None, where: str) -> PromptInput:
-        """Returns the prompt in a JSON value, which is text, a list of messages or an object that holds either."""
+        """Returns the prompt in a JSON value, which is text, a list of messages or an object that holds either.
+
+        Raises UnreadableInput for blank text and for any other value.
+        """
         if isinstance(value, dict):
             return self.read_row(list(map(str, value)), list(value.values()), column, where)
         if is_chat(value):
@@ -63,7 +66,8 @@ class RowReader:
     ) -> PromptInput:
         """Returns the row's prompt with its context, history, system message and template arguments.
 
-        Raises UnreadableInput if the prompt needs a column that cannot be sent.
+        Raises UnreadableInput if the row has no single prompt, or if the prompt needs a column that cannot be sent.
+        The columns that were joined or left out are recorded for `notes`.
         """
 
         def cells_at(indexes: list[int]) -> list[Cell]:
@@ -100,7 +104,7 @@ class RowReader:
         return apply_row_settings(prompt, settings, where)
 
     def ignores(self, name: str) -> bool:
-        """Returns whether `prompts.ignore_columns` has this column."""
+        """Returns whether `prompts.ignore_columns` lists this column."""
         return normalize_name(name) in self._ignored_columns
 
     def check_unsent(
@@ -165,7 +169,10 @@ class RowReader:
         return self.read_value(value, None, where)
 
     def _check_system_column(self, settings: Sequence[Cell], where: str) -> None:
-        """Raises UnreadableInput if a column named "system" could hold a label rather than a system message."""
+        """Raises UnreadableInput if a column named "system" could hold a label rather than a system message.
+
+        If the column is clearly a system message, adds a note that it is sent as one.
+        """
         for name, value in settings:
             if normalize_name(name) != "system" or not isinstance(value, str):
                 continue
@@ -199,7 +206,11 @@ class RowReader:
 
 
 def apply_row_settings(prompt: PromptInput, settings: Sequence[Cell], where: str) -> PromptInput:
-    """Returns the prompt with the system message and template arguments in `settings`. Its own arguments win."""
+    """Returns the prompt with the system message and template arguments in `settings`.
+
+    The prompt's own template arguments override those. Raises UnreadableInput for a malformed setting, or for two
+    system messages that differ.
+    """
     if not settings:
         return prompt
 
@@ -224,7 +235,10 @@ def apply_row_settings(prompt: PromptInput, settings: Sequence[Cell], where: str
 
 
 def _read_template_args(name: str, value: Any, where: str) -> dict[str, Any]:
-    """Returns the template arguments in a `chat_template_kwargs`, `tools` or `documents` cell."""
+    """Returns the template arguments in a `chat_template_kwargs`, `tools` or `documents` cell.
+
+    Raises UnreadableInput if the cell is not JSON of the type that its name needs.
+    """
     value = read_json(value, TEMPLATE_ARGUMENT_TYPES[name], f"a value for {name.replace(' ', '_')}", where)
     if name == "tools" and not all(isinstance(tool, dict) for tool in value):
         raise UnreadableInput(f"has tools {where} that are not function definitions. Rename the column")

@@ -16,7 +16,7 @@ from pipeline.text import MIB, join_first, shorten
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # the csv module needs a delimiter, so this is one that no text holds
-# The header must be within both of these.
+# The header must be within this many rows, and this many characters, of the file's start.
 _MAX_TOP_ROWS = 50
 _MAX_TOP_CHARS = MIB
 

@@ -58,13 +58,19 @@ class Assistant:
             raise Refused(Problem(f"tools cannot be used. {support.cause.removesuffix('.')}", advice=advice))
 
         allows_parallel_calls = parallel_tool_calls and support.allows_parallel_calls and not choice.is_named
-        return ToolOffer(support, offered, choice.allowed, choice.must_call, allows_parallel_calls)
+        return ToolOffer(
+            support,
+            tools=offered,
+            allowed=choice.allowed,
+            must_call=choice.must_call,
+            allows_parallel_calls=allows_parallel_calls,
+        )
 
     def prepare_turn(self, request: GenerateRequest, offer: ToolOffer) -> AssistantTurn:
         """Returns the turn for a request whose prompt came from `offer.add_to_prompt`.
 
         The request gains the grammar and the stop filter that tools and reasoning need. A grammar or a schema that
-        it already has applies only to the content.
+        it already has applies only to the content. Raises Refused if a grammar is needed and cannot be applied.
         """
         reasoning = self._template.reasoning
         if not (reasoning or offer.tools):
@@ -102,7 +108,11 @@ class Assistant:
             raise Refused(*problems)
 
     def _with_grammar(self, request: GenerateRequest, offer: ToolOffer, output_format: OutputFormat) -> GenerateRequest:
-        """Returns the request with one grammar for its reasoning, its tool calls and its content."""
+        """Returns the request with one grammar for its reasoning, its tool calls and its content.
+
+        Stop strings that hold a marker are dropped. If a call is required, so are all that are not special tokens.
+        Raises Refused if the tools' schemas are too large, or if one must be enforced and cannot be.
+        """
         generation = request.generation
         tool_schemas = {tool.name: _enforceable_schema(tool, offer.must_call) for tool in offer.allowed}
         schema_text(tool_schemas, "The JSON of the tools' parameters")  # checks their size, as they compile together

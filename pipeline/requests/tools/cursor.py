@@ -20,7 +20,7 @@ _JSON_FILLER = re.compile(r'[^"{}\[\]<]*')  # JSON has no < outside its strings,
 
 
 def discard(text: str) -> None:
-    """Does nothing. It is the `emit` for text that is skipped."""
+    """Does nothing. Pass this as `emit` to skip text."""
 
 
 class StreamCursor:
@@ -73,7 +73,10 @@ class StreamCursor:
         return found
 
     def take_until(self, markers: Sequence[str], emit: Emit) -> Pausable[str]:
-        """Emits the text before the first marker, then consumes and returns that marker. Returns "" if none comes."""
+        """Emits the text before the first marker, then consumes and returns that marker.
+
+        If no marker comes, emits all the rest of the stream and returns "".
+        """
         ordinary_chars = _EVERYTHING
         if markers:
             first_chars = "".join(sorted({marker[0] for marker in markers}))

@@ -55,7 +55,7 @@ class TemplateInspector:
 
     @cached_property
     def tool_support(self) -> ToolSupport | Problem:
-        """Returns how the template writes tool calls, or the problem that keeps the model from using tools."""
+        """Returns how the template writes tool calls, or a Problem that says why the model cannot use tools."""
         try:
             prompt = self._render()
             if _TEST_TOOL_NAME not in prompt:
@@ -95,7 +95,7 @@ class TemplateInspector:
         return self.reasoning is not None and prompt.rstrip().endswith(self.reasoning.opening)
 
     def _render(self, *answer: Message) -> str:
-        """Returns a chat of one question and the test tool, ending with `answer` or else the generation prompt."""
+        """Returns the text of a chat with one question and the test tool, then `answer` or the generation prompt."""
         template_args = self._template_args | {"add_generation_prompt": not answer}
         return self._tokenizer.chat_text((Message("user", "Hello"), *answer), template_args)
 
@@ -119,7 +119,7 @@ class TemplateInspector:
 
 
 def _detect_reasoning_format(tokenizer: Tokenizer) -> ReasoningFormat | None:
-    """Returns the reasoning format whose markers occur in the source of a chat template, if any does."""
+    """Returns the reasoning format whose markers occur in the source of a chat template, or None if none's do."""
     source = "".join(template.source for template in tokenizer.templates.values())
     if "<|channel|>" in source:
         return HARMONY_CHANNELS

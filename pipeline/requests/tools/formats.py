@@ -67,7 +67,7 @@ class OutputFormat(NamedTuple):
     reasoning: ReasoningFormat | None = None
     starts_in_reasoning: bool = False  # the prompt has already opened the reasoning
     tool_calls: ToolCallFormat | None = None
-    tool_names: Collection[str] = ()
+    tool_names: Collection[str] = ()  # the offered tools, by which a call that has no marker is told from other JSON
     allows_parallel_calls: bool = True
     has_structured_content: bool = False  # a schema or a grammar constrains the content, so a marker in it is text
     skipped_tokens: tuple[str, ...] = ()  # special tokens that are left out of the content and the reasoning

@@ -58,7 +58,7 @@ class GrammarBuilder:
         return self._define_rule(json_rule(content))
 
     def _reasoning(self) -> str:
-        """Returns the expression for the reasoning, which is optional unless the prompt has opened it."""
+        """Returns the expression for reasoning, optional unless the prompt has opened it, or "" if none may come."""
         reasoning = self._format.reasoning
         if not reasoning or not (self._may_reason or self._format.starts_in_reasoning):
             return ""
@@ -75,7 +75,10 @@ class GrammarBuilder:
         return f"({opening} {body})?"
 
     def _tool_calls(self, call_format: ToolCallFormat, tools: Mapping[str, Schema], *, after_text: bool) -> str:
-        """Returns the expression for one or more tool calls. With `after_text`, free text is allowed too."""
+        """Returns the expression for one or more tool calls. `after_text` says that free text is also allowed.
+
+        That text may then come before the calls, except in Llama's and gpt-oss's formats.
+        """
         calls = []
         for name, arguments_schema in tools.items():
             head = self._call_head(call_format, name, after_text)

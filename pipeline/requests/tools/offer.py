@@ -27,7 +27,7 @@ _SIMPLE_SCHEMA_KEYWORDS = {"type", "properties", "required", "title", "descripti
 class Tool(NamedTuple):
     """A function that the model may call."""
 
-    name: str  # as the model knows it, which includes the namespace
+    name: str  # the name that the model knows, which includes the namespace
     function: dict[str, Any]  # the client's definition
     namespace: str | None = None
 
@@ -60,7 +60,7 @@ class ToolChoice(NamedTuple):
 
     allowed: tuple[Tool, ...]  # the tools that the model may call
     must_call: bool = False
-    is_named: bool = False  # it names one function, which OpenAI's API answers with exactly one call
+    is_named: bool = False  # the choice names one function, which OpenAI's API answers with exactly one call
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,10 @@ class ToolOffer:
     allows_parallel_calls: bool = True
 
     def add_to_prompt(self, prompt: Chat | PromptRow) -> PromptRow:
-        """Returns the prompt with the tools as a template argument, and its earlier calls adapted to the template."""
+        """Returns the prompt with the tools as a template argument, and its earlier calls adapted to the template.
+
+        Raises Refused if the prompt's own template arguments conflict with the tools, or its calls cannot be adapted.
+        """
         row = PromptRow.of(prompt)
         if self.support and not isinstance(row.prompt, str):
             row = replace(row, prompt=_adapt_history(row.prompt, self.support))

@@ -13,7 +13,7 @@ _NAME_CHARS = re.compile(r"[\w.-]*")
 _HARMONY_RECIPIENT = re.compile(r"to=functions\.([\w.-]+)")
 _CALL_OPENING = r"\s*(?:[{\[]|[\w.-]+\[)"  # what follows a call's marker: JSON, or a name and then [ARGS]
 _ARGUMENTS_KEYS = ("arguments", "parameters")
-_NO_CALL = -1
+_NO_CALL = -1  # a position at which no marker can be
 
 
 class OutputParser:
@@ -37,7 +37,7 @@ class OutputParser:
             self._parsing = self._parse_output()
 
     def feed(self, text: str) -> list[OutputEvent]:
-        """Adds text to the output, and returns the events that it settles."""
+        """Adds text to the output, and returns the new events that no later text can change."""
         self._cursor.text += text
         next(self._parsing, None)
         events = self._events
@@ -45,7 +45,7 @@ class OutputParser:
         return events
 
     def finish(self, *, is_truncated: bool = False) -> list[OutputEvent]:
-        """Ends the output, and returns the events that were held back. `is_truncated` says the length limit hit."""
+        """Ends the output, and returns the events that were held back. `is_truncated` means a length limit ended it."""
         self._cursor.has_ended = True
         self._is_truncated = is_truncated
         return self.feed("")
@@ -154,7 +154,7 @@ class OutputParser:
         return call.start() if trial.has_complete_call else _NO_CALL
 
     def _parse_plain_text(self, end_marker: str) -> Pausable[tuple[str, str]]:
-        """Parses content in which stop strings apply. Returns what `_parse_text` returns."""
+        """Parses content in which stop strings apply. Returns the marker and held whitespace, as `_parse_text` does."""
         self.plain_text_start = self._cursor.position
         found_and_space = yield from self._parse_text(self._emit_content, end_marker)
         self.plain_text_start = None
@@ -251,7 +251,7 @@ class OutputParser:
             self.has_complete_call = True
 
     def _parse_arguments(self, name: str) -> Pausable[None]:
-        """Starts a call to the tool `name`, and streams the arguments that come next."""
+        """Starts a call to the tool `name`, streams the arguments that come next, and sets `has_complete_call`."""
         emit_arguments = self._start_call(name)
         next_char = yield from self._cursor.skip_space()
         if next_char == "{":
@@ -277,7 +277,10 @@ class OutputParser:
         return self._num_calls > 1 and not self._format.allows_parallel_calls
 
     def _start_call(self, name: str) -> Emit:
-        """Emits the start of a tool call, and returns the function that emits its arguments."""
+        """Emits the start of a tool call, and returns the function that emits its arguments.
+
+        A call beyond the first, where only one is allowed, is counted but emits nothing.
+        """
         index = self._num_calls
         self._num_calls += 1
         if self._is_extra_call:

@@ -24,7 +24,7 @@ class SlotAdapter:
     def __init__(
         self, world: World, executor: SlotExecutor, engine: EngineSpec, cache: ContiguousKvCache | None = None
     ) -> None:
-        """Wraps an executor. Each step tells `cache` which slots are free of NaN. A draft model has no `cache`."""
+        """Wraps an executor. After each step, `cache` is told which slots are free of NaN. It is None for a draft."""
         limits = engine.limits
         self._cache = cache
         self._world = world
@@ -51,7 +51,7 @@ class SlotAdapter:
         return lambda: output
 
     def follow(self, step: SlotStep) -> None:
-        """On any other rank: runs a step that `launch` broadcast, and sends rank 0 the output that it lacks."""
+        """On any other rank: runs a step that `launch` broadcast. The last stage sends rank 0 its logits or tokens."""
         output = self._executor.forward(step)
         if output is None:
             return
@@ -64,7 +64,10 @@ class SlotAdapter:
         """Does nothing, since a slot executor prepares itself as it loads."""
 
     def _run_rectangle(self, step: PagedStep, sequences: list[int], output: StepOutput) -> None:
-        """Runs some of a step's sequences as one `SlotStep`, and fills in their rows of `output`."""
+        """Runs some of a step's sequences as one `SlotStep`, and fills in their rows of `output`.
+
+        It also tells the cache which of their slots are free of NaN.
+        """
         slot_step, local_rows = _build_slot_step(step, sequences)
         num_step_samples = len(output.token_ids)
         sampled_rows = [row for row in local_rows if row < num_step_samples]
@@ -98,7 +101,7 @@ class SlotAdapter:
 
     def _run_greedy(self, step: SlotStep) -> tuple[Array, Array]:
         """Runs a greedy step. Returns each row's best token, and that token's logit."""
-        pairs = self._run_and_gather(step, 2)  # each rank's best logit, and that logit's index in the rank's slice
+        pairs = self._run_and_gather(step, width=2)  # each rank's best logit, and that logit's index in its slice
         num_rows = len(pairs)
         best_ranks = pairs[:, 0::2].argmax(axis=-1)
         best_logits, indices = pairs.reshape(num_rows, -1, 2)[np.arange(num_rows), best_ranks].T
@@ -123,14 +126,20 @@ class SlotAdapter:
         return gathered.reshape(-1, gathered.shape[-1])
 
     def _broadcast_and_forward(self, step: SlotStep) -> Array | None:
-        """Runs a step on every rank. Returns rank 0's own output, or None if rank 0 is not in the last stage."""
+        """Runs a step on every rank. Returns rank 0's own output, or None if rank 0 is not in the last stage.
+
+        Raises ValueError if the step exceeds the engine's limits.
+        """
         check_step(step, self._limits, self._executor.chunk)
         self._world.broadcast(step)
         return self._executor.forward(step)
 
 
 def _split_into_rectangles(step: PagedStep) -> list[list[int]]:
-    """Returns the step's sequences in groups: those with one token in adjacent slots together, and any other alone."""
+    """Returns the indices of a step's sequences, with one list for each `SlotStep` that is needed.
+
+    Sequences that have one token each and are in adjacent slots go together. Any other goes alone.
+    """
     slots = step.block_tables[:, 0].tolist()
     query_lens = np.diff(step.query_starts).tolist()
     by_slot = sorted(range(len(slots)), key=slots.__getitem__)
@@ -189,11 +198,11 @@ def _select_rows(params: SamplingParams, rows: Sequence[int]) -> SamplingParams:
     """Returns the parameters of these rows, in this order."""
     indices = np.array(rows)
     return SamplingParams(
-        params.temperatures[indices],
-        params.top_ks[indices],
-        params.top_ps[indices],
-        params.min_ps[indices],
-        params.seeds[indices],
-        params.positions[indices],
-        {new_row: params.edits[row] for new_row, row in enumerate(rows) if row in params.edits},
+        temperatures=params.temperatures[indices],
+        top_ks=params.top_ks[indices],
+        top_ps=params.top_ps[indices],
+        min_ps=params.min_ps[indices],
+        seeds=params.seeds[indices],
+        positions=params.positions[indices],
+        edits={new_row: params.edits[row] for new_row, row in enumerate(rows) if row in params.edits},
     )

@@ -24,13 +24,16 @@ class ContiguousKvCache:
         self._reuse_policy = reuse_policy
         self._slots = SlotPool(limits.slots)
         self.pending_copies = self._slots.pending_copies
-        self._running_prompts: dict[RequestState, SlotPrefix] = {}  # of the running requests that share theirs
+        self._running_prompts: dict[RequestState, SlotPrefix] = {}  # running requests' prompts that others may copy
         # For each slot in use, how many leading positions are known to hold no NaN. Only those are reused: these
         # engines multiply masked positions by zero, so one token's NaN spoils the earlier tokens of its step too.
         self._num_finite = [0] * limits.slots
 
     def allocate(self, request: RequestState, running: Collection[RequestState]) -> bool:
-        """Gives each of a request's sequences a slot, which begins with any reused prefix. Always returns True."""
+        """Gives each of a request's sequences a slot, which begins with any reused prefix. Always returns True.
+
+        The running requests are compacted first, so their slots may change.
+        """
         self.compact(running)
         source_slot, num_reused = self._match_prefix(request)
         # Above every slot that the running requests may need while this prompt is prefilled.
@@ -58,7 +61,9 @@ class ContiguousKvCache:
             start = 0
         self.pending_copies.append(BlockCopy(parent.table_row, slot, start, parent.num_cached_tokens))
         self._num_finite[slot] = self._num_finite[parent.table_row]
-        return SequenceState(parent.token_ids.copy(), parent.num_cached_tokens, slot, capacity=self._max_seq_len)
+        return SequenceState(
+            parent.token_ids.copy(), parent.num_cached_tokens, table_row=slot, capacity=self._max_seq_len
+        )
 
     def free_sequence(self, sequence: SequenceState) -> None:
         """Releases a sequence's slot."""
@@ -70,7 +75,7 @@ class ContiguousKvCache:
             self._running_prompts[request] = prefix
 
     def free(self, request: RequestState) -> None:
-        """Releases all of a request's slots, and leaves the first sequence cached in its own."""
+        """Releases all of a request's slots. The reusable part of its first sequence stays cached in that slot."""
         self._running_prompts.pop(request, None)
         for sequence in request.sequences:
             self.free_sequence(sequence)
@@ -101,7 +106,7 @@ class ContiguousKvCache:
         return copies
 
     def record_finite(self, step: SlotStep, is_finite: Array) -> None:
-        """Records how much of each slot is free of NaN after a step, given whether each row's last logits were."""
+        """Records how much of each slot is free of NaN after a step. `is_finite` has a flag for each of its rows."""
         for row, (num_cached, tokens) in enumerate(zip(step.num_cached_tokens, step.tokens, strict=True)):
             slot = step.first_slot + row
             if is_finite[row]:

@@ -12,7 +12,8 @@ from pipeline.spec.model import ModelSpec
 from pipeline.spec.work import LOCAL_OWNER
 
 _MATMUL_TILE_ROWS = 4  # a multiple of the rows that ONNX Runtime's quantized kernels were seen to take at once
-# Its attention takes min(2 * head size, L2 bytes / (32 * head size)), which this divides if a head is a power of two.
+# ONNX Runtime's attention takes min(2 * head size, L2 bytes / (32 * head size)) rows at once. This divides that number
+# if the head size is a power of two.
 _ATTENTION_TILE_ROWS = 16
 
 
@@ -20,11 +21,14 @@ class SlotPrefix(NamedTuple):
     """Tokens whose keys and values a slot holds, or would hold."""
 
     tokens: Array
-    long_rope: bool = False  # they are beyond longrope's switch, where every position has other keys
+    long_rope: bool = False  # the sequence is beyond longrope's switch, where every position has other keys
     cache_owner: str | None = LOCAL_OWNER
 
     def num_shared_tokens(self, other: "SlotPrefix") -> int:
-        """Returns how many leading tokens either of two prefixes may take from the other."""
+        """Returns how many leading tokens two prefixes have in common, rounded down to the owner's sharing unit.
+
+        That is 0 if their owners or their longrope factors differ.
+        """
         if self.long_rope != other.long_rope or self.cache_owner != other.cache_owner:
             return 0
         length = min(len(self.tokens), len(other.tokens))
@@ -44,7 +48,7 @@ class PrefixReusePolicy:
     """
 
     chunk: int  # the tokens in a prefill step
-    tile: int | None = None
+    tile: int | None = None  # reuse only multiples of this many tokens; None reuses any number
 
     @classmethod
     def exact(cls, chunk: int, model: ModelSpec) -> "PrefixReusePolicy":

@@ -22,12 +22,15 @@ class SlotPool:
 
     def __init__(self, num_slots: int) -> None:
         self._free = set(range(num_slots))
-        self._cached: dict[int, _CachedSlot] = {}  # by free slot
+        self._cached: dict[int, _CachedSlot] = {}  # the prefixes that free slots hold, by slot
         self._use_counter = count()
-        self.pending_copies: list[BlockCopy] = []  # to be made, in order, before the next step
+        self.pending_copies: list[BlockCopy] = []  # the copies to make, in order, before the next step
 
     def allocate(self, min_slot: int = 0, source: int | None = None, num_tokens: int = 0) -> int:
-        """Returns the lowest free slot from `min_slot` on, which will begin with `num_tokens` of the slot `source`."""
+        """Takes and returns the lowest free slot from `min_slot` on, and queues a copy of `num_tokens` from `source`.
+
+        Any other prefix that the slot held is moved to another free slot, or evicted.
+        """
         slot = min(slot for slot in self._free if slot >= min_slot)
         self._free.remove(slot)
         if source in self._cached and len(self._cached[source].prefix.tokens) == num_tokens:
@@ -46,7 +49,10 @@ class SlotPool:
         self._cached[slot] = _CachedSlot(next(self._use_counter), prefix)
 
     def longest_match(self, prompt: SlotPrefix, running: Mapping[int, SlotPrefix]) -> tuple[int | None, int]:
-        """Returns the slot, free or among `running`, that shares the most tokens with a prompt, and how many."""
+        """Returns the slot, free or among `running`, that shares the most tokens with a prompt, and how many.
+
+        The count may be 0. The slot is None if no slot holds a prefix.
+        """
         prefixes = dict(running)
         for slot, cached in self._cached.items():
             prefixes[slot] = cached.prefix
@@ -57,7 +63,10 @@ class SlotPool:
         return best_slot, num_shared[best_slot]
 
     def _relocate_prefix(self, slot: int, protected_slot: int | None) -> None:
-        """Moves the prefix cached in a slot to an empty slot, or over the least recently used older one, if any."""
+        """Moves a slot's cached prefix to an empty free slot, or else over the oldest prefix that is older than it.
+
+        If there is neither, the prefix is evicted. `protected_slot` is never overwritten.
+        """
         cached = self._cached.pop(slot, None)
         if not cached:
             return
@@ -65,7 +74,7 @@ class SlotPool:
             other: self._cached[other].last_used if other in self._cached else _NEVER_USED
             for other in self._free - {protected_slot}
         }
-        # Of equals, the highest, since high slots are allocated last.
+        # A tie goes to the highest slot, since high slots are allocated last.
         target = min(last_used, key=lambda other: (last_used[other], -other), default=None)
         if target is not None and last_used[target] < cached.last_used:
             self.pending_copies.append(BlockCopy(slot, target, 0, len(cached.prefix.tokens)))

@@ -37,8 +37,8 @@ class SlotStep(NamedTuple):
 class SlotExecutor(Protocol):
     """One rank's loaded engine, with a KV cache of contiguous slots."""
 
-    chunk: int  # the most prompt tokens that it takes in a step
-    samples: bool  # whether it can sample tokens itself
+    chunk: int  # the most prompt tokens in one step
+    samples: bool  # whether the executor can sample tokens itself
 
     def forward(self, step: SlotStep) -> Array | None:
         """Runs this rank's share of a step. Returns None, except on the last pipeline stage.

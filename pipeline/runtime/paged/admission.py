@@ -14,7 +14,7 @@ import numpy as np
 from pipeline.runtime.state import RequestState
 from pipeline.spec.base import Array
 
-_AVERAGING_WINDOW = 64  # answers
+_AVERAGING_WINDOW = 64  # the mean answer length is taken over about this many answers
 _FINAL_PERIODS = 2  # a request may hold its blocks in the period in which it takes its last one, and in the next
 
 
@@ -25,12 +25,15 @@ class AdmissionControl:
         self._num_blocks = num_blocks
         self._block_size = block_size
         self._periods = np.arange(max_blocks_per_sequence + 1 + _FINAL_PERIODS)
-        self._projected_blocks: Array | None = None  # in use, by period
-        self._mean_output_len = 0.0  # of recent answers that could end early
+        self._projected_blocks: Array | None = None  # the blocks expected to be in use, by period
+        self._mean_output_len = 0.0  # the mean length of recent answers that could end early
         self._num_averaged = 0
 
     def admit(self, request: RequestState, num_blocks: int, running: Collection[RequestState], num_used: int) -> bool:
-        """Returns whether a request that takes `num_blocks` now fits until its expected end. If so, counts it in."""
+        """Returns whether a request that takes `num_blocks` now fits to its expected end, and if so projects its use.
+
+        `num_used` is how many blocks are in use now. A request is always admitted when no other is running.
+        """
         if self._projected_blocks is None:
             self._projected_blocks = self._project_usage(running, num_used)
         initial_blocks = -(-len(request.sequences[0].token_ids) // self._block_size)

@@ -71,7 +71,10 @@ class PagedKvCache:
         return True
 
     def reserve(self, request: RequestState, num_tokens: int) -> bool:
-        """Gives each of a request's sequences blocks of its own for `num_tokens` more. Returns False if it cannot."""
+        """Gives each of a request's sequences blocks of its own for `num_tokens` more. Returns False if it cannot.
+
+        After False, the earlier sequences keep the blocks that they were given.
+        """
         for sequence in request.sequences:
             block_index, num_written = divmod(sequence.num_cached_tokens, self._block_size)
             must_copy = num_written > 0 and self.pool.ref_counts[sequence.blocks[block_index]] > 1
@@ -84,7 +87,7 @@ class PagedKvCache:
             if must_copy:
                 shared_block = sequence.blocks[block_index]
                 own_block = self._allocate_block()
-                self.pending_copies.append(BlockCopy(shared_block, own_block, 0, num_written))
+                self.pending_copies.append(BlockCopy(shared_block, own_block, start=0, stop=num_written))
                 self._release_block(shared_block)
                 sequence.blocks[block_index] = own_block
                 self._block_tables[sequence.table_row, block_index] = own_block
@@ -138,7 +141,7 @@ class PagedKvCache:
         return copies
 
     def _match_prefix(self, request: RequestState) -> PrefixMatch:
-        """Returns the longest cached prefix that a request may begin with."""
+        """Returns the longest cached prefix that a request may begin with, which is empty if there is none."""
         if not self._prefix_reuse:
             return PrefixMatch([], 0)
         token_ids = request.sequences[0].token_ids[: request.max_reusable_tokens]
@@ -151,7 +154,7 @@ class PagedKvCache:
         return PrefixMatch(blocks[: self._num_blocks_for(num_tokens)], num_tokens)
 
     def _cache_prefix(self, request: RequestState) -> None:
-        """Inserts the blocks of a request's first sequence in the prefix tree, if the request shares them."""
+        """Inserts the blocks of a request's first sequence in the prefix tree, unless prefix reuse is off for it."""
         if not (self._prefix_reuse and request.request.reuse_prefix):
             return
         sequence = request.sequences[0]
@@ -161,7 +164,7 @@ class PagedKvCache:
             self.pool.mark_uncached(block)
 
     def _start_sequence(self, sequence: SequenceState, shared_blocks: list[int], num_cached_tokens: int) -> None:
-        """Gives a sequence a row of the block tables, which begins with blocks that are already computed."""
+        """Gives a sequence a row of the block tables, and a reference to each of the blocks that it begins with."""
         for block in shared_blocks:
             self.pool.share(block)
         sequence.table_row = self._free_table_rows.pop()
@@ -194,5 +197,5 @@ class PagedKvCache:
 
 
 def _prefix_namespace(request: RequestState) -> Hashable:
-    """Returns what two requests must have in common to share a prefix. Longrope's switch changes every key."""
+    """Returns what two requests must have in common to share a prefix: their owner, and their longrope factors."""
     return request.cache_owner, request.long_rope

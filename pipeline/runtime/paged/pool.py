@@ -17,7 +17,7 @@ class BlockPool:
         return len(self._free_queue)
 
     def allocate(self) -> int:
-        """Returns the first free block, with one reference."""
+        """Takes the first block of the free queue, which must not be empty, and returns it with one reference."""
         block, _ = self._free_queue.popitem(last=False)
         self.ref_counts[block] = 1
         return block

@@ -18,7 +18,7 @@ _SORT_KEY = attrgetter("tokens")
 class _BlockNode:
     """One cached block, or the root of a namespace."""
 
-    tokens: tuple[int, ...]  # fewer than a block holds, at the end of a sequence
+    tokens: tuple[int, ...]  # a whole block's tokens, or fewer at the end of a sequence
     block: int
     parent: "_BlockNode | None"
     namespace: Hashable
@@ -35,7 +35,7 @@ class _BlockNode:
 class PrefixMatch(NamedTuple):
     """The cached blocks that hold the start of a prompt."""
 
-    blocks: list[int]  # the last may match only in part
+    blocks: list[int]  # the last block may match only in part
     num_tokens: int
 
 
@@ -76,7 +76,7 @@ class PrefixTree:
         replaced_blocks: list[int] = []
         if not token_ids:
             return replaced_blocks
-        parent = self._roots.setdefault(namespace, _BlockNode((), -1, None, namespace))
+        parent = self._roots.setdefault(namespace, _BlockNode(tokens=(), block=-1, parent=None, namespace=namespace))
         for start, block in zip(range(0, len(token_ids), self._block_size), blocks, strict=False):
             tokens = tuple(token_ids[start : start + self._block_size])
             index, node = parent.find_child(tokens)

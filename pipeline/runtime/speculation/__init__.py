@@ -19,7 +19,7 @@ from pipeline.runtime.speculation.estimates import AcceptanceRates, StepTimes
 from pipeline.runtime.speculation.ngrams import NgramProposer, to_token_string
 from pipeline.runtime.state import RequestState
 
-_DRAFT_ACCEPTANCE_PRIOR = 0.7
+_DRAFT_ACCEPTANCE_PRIOR = 0.7  # the draft model's assumed acceptance rate, until some of its tokens are verified
 # A draft token's confidence is how many of these its logit leads the next best by. That predicts acceptance better
 # than its probability does.
 _CONFIDENCE_MARGINS = (0.25, 0.5, 1, 2)
@@ -28,8 +28,8 @@ _CONFIDENCE_MARGINS = (0.25, 0.5, 1, 2)
 _EXPLORATION_BUDGET_PER_STEP = 0.01
 _INITIAL_EXPLORATION_BUDGET = 2.0
 _MAX_EXPLORATION_BUDGET = 50.0
-_MIN_REMAINING_TOKENS = 8  # an answer is expected to go on for this many tokens, or for as many as it has
-_THROUGHPUT_DECAY = 0.9
+_MIN_REMAINING_TOKENS = 8  # an answer is expected to go on for as many tokens as it has, and at least this many
+_THROUGHPUT_DECAY = 0.9  # the weight that earlier steps keep in the throughput as each new one is added
 
 
 @dataclass
@@ -54,7 +54,7 @@ class _Proposal:
 
     @property
     def is_sampled(self) -> bool:
-        """Returns whether the request samples, rather than being greedy."""
+        """Returns whether the request has a temperature above 0."""
         return self.group.generation.temperature > 0
 
     @property
@@ -78,10 +78,10 @@ class Speculator:
         self._draft_acceptance = AcceptanceRates()
         self._recent_steps: defaultdict[int, _RecentSteps] = defaultdict(_RecentSteps)  # by number of requests
         self._exploration_budget = _INITIAL_EXPLORATION_BUDGET
-        # Of the current step.
+        # These describe the current step.
         self._proposals: dict[RequestState, _Proposal] = {}
         self._start_time = 0.0
-        self._catch_up_s = 0.0  # spent by the draft model on prefill
+        self._catch_up_s = 0.0  # the seconds that the draft model is estimated to spend on prefill
 
     def propose(self, request_budgets: Mapping[RequestState, int], token_budget: int) -> dict[RequestState, list[int]]:
         """Returns each request's draft tokens, within its own budget and `token_budget` in all.
@@ -178,7 +178,10 @@ class Speculator:
             chance_so_far *= chance
 
     def _run_draft_model(self, drafter: Drafter, proposal: _Proposal, token_string: str) -> tuple[int, float]:
-        """Returns the draft model's next token, sampled with the target's own noise, and its chance of acceptance."""
+        """Returns the draft model's next token, sampled with the target's own noise, and its chance of acceptance.
+
+        The token and its confidence are also recorded in the proposal, for `observe_step` to learn from.
+        """
         logits = drafter.next_logits(token_string)
         token = proposal.group.draw(logits, proposal.draft_tokens)
         best_other_logit = max(logits[:token].max(initial=-np.inf), logits[token + 1 :].max(initial=-np.inf))

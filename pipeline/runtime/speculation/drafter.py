@@ -16,10 +16,10 @@ from pipeline.text import common_prefix_len
 
 _MAX_DECODE_TOKENS = 4  # a step with so few tokens takes about as long as a step with one
 _MAX_UNTIMED_PREFILL_TOKENS = 4 * _MAX_DECODE_TOKENS  # only a longer prefill shows what a token costs
-_MAX_STEP_SAMPLES = 9
-_MIN_STEP_SAMPLES = 5  # the first steps are slow
-_TAIL_TOKENS = 64  # at the end of the draft's cache, where its rejected tokens usually are
-# Assumed until they are measured.
+_MAX_STEP_SAMPLES = 9  # the durations of this many recent decode steps are kept
+_MIN_STEP_SAMPLES = 5  # fewer durations than this are not trusted, since the first steps are slow
+_TAIL_TOKENS = 64  # rejected tokens are usually among this many at the end of the draft's cache
+# These costs are assumed until they are measured.
 _DEFAULT_STEP_COST = 0.25  # a draft step, as a share of the target's
 _DEFAULT_PREFILL_TOKEN_COST = 0.15  # a token of prefill, as a share of a draft step
 
@@ -39,7 +39,7 @@ class Drafter:
         """Wraps the draft's executor. `shared_cache` is the target's KV cache, if the draft has none of its own."""
         self._executor = executor
         self._engine = engine
-        self._target_vocab_size = target_vocab_size  # which may be padded differently from the draft's
+        self._target_vocab_size = target_vocab_size  # the two vocabularies may be padded differently
         self._prefill_chunk = prefill_chunk
         self._shared_cache = shared_cache
         self._clock = clock
@@ -56,7 +56,10 @@ class Drafter:
         return _DEFAULT_STEP_COST * target_step_s
 
     def begin(self, request: RequestState, token_string: str, max_draft_tokens: int) -> None:
-        """Prepares to draft for a request, all of whose tokens but the last are in the target's cache."""
+        """Prepares to draft for a request, by forgetting the tokens in the draft's cache that its sequence lacks.
+
+        All of the request's tokens but the last must be in the target's cache.
+        """
         if request is not self._request:
             # The draft reuses no more of another request than the target did, so it shares nothing between clients.
             self._request = request
@@ -86,7 +89,11 @@ class Drafter:
         return num_extra_tokens * prefill_token_s
 
     def next_logits(self, token_string: str) -> Array:
-        """Returns the logits, at the target's width, for the token after a sequence that extends the cached one."""
+        """Runs the draft model over a sequence's uncached tokens, and returns the logits for the token after them.
+
+        The sequence must extend the cached one. The logits are cut or padded to the target's vocabulary. The run's
+        duration updates the estimates.
+        """
         start_time = self._clock()
         num_new_tokens = len(token_string) - len(self._cached)
         max_token_id = self._engine.model.vocab_size - 1

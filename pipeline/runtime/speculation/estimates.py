@@ -3,12 +3,12 @@
 from collections import defaultdict, deque
 from collections.abc import Hashable
 
-_MAX_SAMPLES = 9  # kept for each size of step
-_MIN_SAMPLES = 3  # one or two slow steps are more likely noise
-_MAX_SAMPLE_AGE_STEPS = 400  # steps slow down as a sequence grows
+_MAX_SAMPLES = 9  # this many durations are kept for each size of step
+_MIN_SAMPLES = 3  # a size is measured only with this many, since one or two slow steps are more likely noise
+_MAX_SAMPLE_AGE_STEPS = 400  # older samples are ignored, since steps slow down as a sequence grows
 _DEFAULT_TOKEN_COST = 0.03  # the share of a step that one more token is taken to add, until that is measured
 _ACCEPTANCE_DECAY = 0.97  # the weight that an outcome keeps as the next one comes
-_PRIOR_WEIGHT = 3  # in outcomes
+_PRIOR_WEIGHT = 3  # the prior counts as this many outcomes
 
 
 class StepTimes:

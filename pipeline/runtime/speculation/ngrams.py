@@ -14,7 +14,10 @@ def to_token_string(token_ids: Iterable[int]) -> str:
 
 
 def find_ngram_match(token_string: str) -> tuple[int, int] | None:
-    """Returns the token after the longest earlier match of a sequence's end, and that match's size. None if none."""
+    """Returns the token that last followed a sequence's final n-gram, and n, for the largest n that matches.
+
+    Returns None if even the last token has not occurred before.
+    """
     match = None
     for size in reversed(_PRIOR_BY_NGRAM_SIZE):
         if size >= len(token_string):
@@ -43,7 +46,7 @@ class NgramProposer:
     def observe(self, token_string: str, next_token: int) -> None:
         """Records whether a lookup would have given the token that came next.
 
-        This sees every token, proposed or not, so that text that never repeats costs no step.
+        Call this for every token, proposed or not, so that the rates are learnt without verifying any draft token.
         """
         match = find_ngram_match(token_string)
         if match:
