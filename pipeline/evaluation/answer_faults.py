@@ -13,7 +13,11 @@ _MIN_TOKENS_FOR_TEXT = 8  # an answer that is cut off sooner may not have reache
 
 
 def find_answer_faults(plan: Plan, folder: RunFolder, *, evaluated: bool) -> tuple[dict[str, float], list[Verdict]]:
-    """Returns the counts of faulty answers as metrics, and a failed verdict for each count that fails the run."""
+    """Returns the counts of faulty answers as metrics, and a failed verdict for each count that fails the run.
+
+    A count of zero is left out, and random weights have no faults. Empty answers are counted only if the run was
+    `evaluated`, and all of its answers are empty.
+    """
     metrics: dict[str, float] = {}
     verdicts: list[Verdict] = []
     if plan.engine.checkpoint.weights == RANDOM_WEIGHTS:

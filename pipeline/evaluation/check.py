@@ -29,7 +29,7 @@ from pipeline.store.records import RunFolder
 from pipeline.text import Line, Section, format_number
 
 T = TypeVar("T")
-_MAX_AUTO_WINDOW = 2048  # tokens
+_MAX_AUTO_WINDOW = 2048  # the most tokens that evaluate.window=auto scores in one request
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,10 @@ class CheckPlanContext:
         self.findings.notes += self.config.unused_setting_notes(condition, *keys)
 
     def check_fits(self, subject: str, key: str, input_len: int, seq_len: int) -> None:
-        """Raises Refused if the engine cannot take a sequence so long. `key` is the setting that would shorten it."""
+        """Raises Refused if these lengths exceed the engine's limits or the model's positions.
+
+        `subject` begins the message, and `key` is the setting that would shorten the sequence.
+        """
         limits = FixedLimits.from_engine(self.engine)
         exceeded = limits.exceeded(input_len, seq_len)
         if not exceeded:
@@ -113,12 +116,13 @@ class CheckRunContext:
     ranks: Ranks
     folder: RunFolder
     scratch: Path  # a temporary folder
-    timings: Timings  # of the run's own prompts
+    timings: Timings  # the timings of the pass that answered the run's own prompts
     report_status: Callable[[str], None]
     report_progress: Callable[[int, int], None]  # takes the steps that are done, and their total
     metrics: dict[str, float] = field(default_factory=dict)
-    higher_is_better: dict[str, bool] = field(default_factory=dict)  # for metrics that cannot be declared in advance
-    num_non_finite: int = 0  # log probabilities that were NaN or infinite
+    # The better direction of each metric that cannot be declared in advance, such as a task's score.
+    higher_is_better: dict[str, bool] = field(default_factory=dict)
+    num_non_finite: int = 0  # the number of log probabilities that were NaN or infinite
     # The reference needs the ranks' memory, so these run after the ranks have stopped.
     reference_jobs: list[ReferenceJob] = field(default_factory=list)
 
@@ -129,11 +133,11 @@ class Check(ABC):
     The planner calls `plan`. For each planned check, a run then calls `measure_speed`, `measure` and `judge`.
     """
 
-    name: str  # as records spell it
+    name: str  # the check's name in stored plans and results
     order = 50  # checks are planned, measured and shown in ascending order
     metrics: Sequence[Metric] = ()
-    disabling_overrides: ClassVar[Fix] = {"evaluate": "none"}
-    scores_model_quality = False  # its scores say whether one model is better than another
+    disabling_overrides: ClassVar[Fix] = {"evaluate": "none"}  # the overrides that turn the check off
+    scores_model_quality = False  # whether the check's scores can rank one model against another
 
     def find_metric(self, name: str) -> Metric | None:
         """Returns the check's metric of this name, or None if the check measures no such thing."""
@@ -159,8 +163,8 @@ class Check(ABC):
     def add_to_plan(self, evaluation: EvaluationPlan, conditions: dict[str, str], **fields: object) -> EvaluationPlan:
         """Returns `evaluation` with this check planned, and with `fields` set.
 
-        `conditions` is what must be the same in a baseline. Each maps a setting's key to its value, or another name to
-        a digest.
+        `conditions` is what must be the same in a baseline: settings' values by their keys, and digests of inputs by
+        names such as "prompts".
         """
         return replace(evaluation, conditions=evaluation.conditions | {self.name: conditions}, **fields)
 
@@ -196,7 +200,10 @@ class Check(ABC):
 
 
 def as_conditions(section: str, values: object) -> dict[str, str]:
-    """Returns the fields of a struct or a dict as conditions: `section.field`, and the value in JSON."""
+    """Returns the fields of a struct or a dict as conditions: `section.field`, and the value in JSON.
+
+    A struct's fields are left out where its digest omits them: see `key_fields`.
+    """
     return {f"{section}.{name}": msgspec.json.encode(value).decode() for name, value in key_fields(values).items()}
 
 

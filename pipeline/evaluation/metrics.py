@@ -30,10 +30,11 @@ class Metric:
     unit: str = ""
     better: Literal["higher", "lower"] = "higher"
     kind: Literal["accuracy", "latency", "throughput", "other"] = "other"
-    heading: str = ""  # of its column in a comparison. Without one, it has a column only where `select` names it
-    # The share by which it may be worse than a baseline's. With None, it is bounded only if the user names it.
+    # The heading of its column in a comparison. Without one, the metric has a column only where `select` names it.
+    heading: str = ""
+    # The share by which a figure may be worse than a baseline's. With None, only evaluate.tolerances bounds it.
     tolerance: float | None = None
-    logarithmic: bool = False  # it is the logarithm of a ratio, and so is near zero
+    logarithmic: bool = False  # whether it is the log of a ratio, so that a tolerance t allows log(1 + t) more
 
     @property
     def is_timed(self) -> bool:
@@ -51,7 +52,10 @@ STAGE_METRICS = (ENGINE_SIZE, ACCEPTANCE_RATE, DRAFT_TOKENS, CACHED_TOKENS, PREE
 
 
 def noise_margin(metric: str, ours: Mapping[str, float], theirs: Mapping[str, float]) -> float:
-    """Returns how far apart two runs' figures may be by chance: two standard deviations of their difference."""
+    """Returns how far apart two runs' figures may be by chance: two standard deviations of their difference.
+
+    A run that has no spread for the metric counts as having no noise.
+    """
     spread = metric + SPREAD_SUFFIX
     return 2 * math.hypot(ours.get(spread, 0.0), theirs.get(spread, 0.0))
 
@@ -63,7 +67,7 @@ class Timings:
     """
 
     def __init__(self) -> None:
-        self.seconds = 0.0  # from the first request to the last answer. Whoever sends the requests sets it
+        self.seconds = 0.0  # the time from the first request to the last answer, which the sender sets
         self.num_requests = 0
         self.num_cached_tokens = 0
         self._num_input_tokens = 0
@@ -99,7 +103,7 @@ class Timings:
         }
 
     def reuse_metrics(self, plan: Plan) -> dict[str, float]:
-        """Returns the metrics of prefix caching, speculation and preemption, as far as the run had any of them."""
+        """Returns the metrics of prefix caching and speculation if the plan has them, and of any preemptions."""
         metrics: dict[str, float] = {}
         if plan.prefix_reuse:
             metrics[CACHED_TOKENS.name] = self.num_cached_tokens
@@ -112,7 +116,10 @@ class Timings:
         return metrics
 
     def speed_metrics(self) -> dict[str, float]:
-        """Returns the throughput, and the median, p90 and p99 of each latency that has samples."""
+        """Returns `output_tokens_per_s`, `requests_per_s`, and the percentiles of each latency that has samples.
+
+        For TTFT, those are `ttft_ms` (the median), `ttft_p90_ms` and `ttft_p99_ms`.
+        """
         metrics = {
             "output_tokens_per_s": self._num_output_tokens / self.seconds,
             "requests_per_s": self.num_requests / self.seconds,

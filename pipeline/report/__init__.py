@@ -27,7 +27,7 @@ from pipeline.report.rows import UNFINISHED, RunRow, differing_values
 from pipeline.store.files import to_json
 from pipeline.text import join_first, pluralize
 
-_MAX_SETTING_COLUMNS = 4  # for runs that are not one sweep
+_MAX_SETTING_COLUMNS = 4  # the most settings that get a column, unless the runs are one sweep
 _MAX_RUNS_NAMED = 8
 _GIT_COMMIT = "git commit"
 
@@ -67,6 +67,7 @@ class RunComparison:
 
     @property
     def best(self) -> RunRow | None:
+        """Returns the best run, or None if there is no ranking, no run qualifies, or their speeds do not compare."""
         return self.choice.best if self.choice else None
 
     @property
@@ -81,7 +82,7 @@ class RunComparison:
 
     @property
     def rows_by_forecast_basis(self) -> dict[str, list[RunRow]]:
-        """Returns the rows, grouped by what their forecast rests on. Measured runs have no basis."""
+        """Returns the rows, grouped by what their forecast rests on. It is empty for measured runs."""
         return {}
 
     @property
@@ -91,14 +92,17 @@ class RunComparison:
 
     @cached_property
     def varied_settings(self) -> dict[str, list[str]]:
-        """Returns each row's value of a sweep's keys as they were typed, or else of the settings that differ."""
+        """Returns each setting that differs between the rows, with a list of every row's value.
+
+        For one sweep, these are only its swept keys, with the values as they were typed.
+        """
         if self.is_sweep:
             return differing_values([row.swept for row in self.rows])
         return differing_values([row.settings for row in self.rows])
 
     @cached_property
     def other_differences(self) -> dict[str, dict[str, list[RunRow]]]:
-        """Returns the runs that had each value of every setting, input, version and piece of hardware that differs.
+        """Returns {key: {value: rows}} for every setting, input, version and piece of hardware that differs.
 
         The keys that a sweep varies are left out, since the table shows them.
         """
@@ -120,7 +124,10 @@ class RunComparison:
 
     @cached_property
     def labels(self) -> dict[str, list[str]]:
-        """Returns each row's name, tags and git commit, by key. A key that no row has is left out."""
+        """Returns `name`, each `tags.KEY` and "git commit", with a list of every row's value, or "" where it has none.
+
+        A key that no row has is left out.
+        """
         labels_by_row = []
         for row in self.rows:
             labels = dict(row.labels)
@@ -196,7 +203,10 @@ class RunComparison:
 
     @property
     def verdict(self) -> list[str]:
-        """Returns a headline that names the best run, and the sentences that back it. It is empty without a choice."""
+        """Returns a headline that names the best run or says that none is, and then the sentences that back it.
+
+        The list is empty if `choice` is None.
+        """
         choice = self.choice
         if not choice:
             return []
@@ -253,7 +263,10 @@ class RunComparison:
         return caveats
 
     def _runs_with_unfilled_batch(self) -> list[str]:
-        """Returns the runs that were timed on fewer requests than their batch holds, if batch sizes are compared."""
+        """Returns the names of the runs that were timed on fewer requests than their batch holds.
+
+        The list is empty unless the runs state different values of limits.max_batch_size.
+        """
         batch_sizes = {}
         for row in self.rows:
             batch_size = row.settings.get("limits.max_batch_size", "")
@@ -265,7 +278,7 @@ class RunComparison:
 
     @property
     def commands(self) -> list[str]:
-        """Returns two commands that run the best run again: by its settings, and from its record."""
+        """Returns two commands that repeat the best run, by its settings and from its record, or [] if none is best."""
         if not self.best:
             return []
         path = self.best.path

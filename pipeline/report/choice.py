@@ -22,7 +22,7 @@ from pipeline.report.rows import RunRow
 from pipeline.spec.plan import Plan
 from pipeline.text import common_prefix_len, join_first
 
-_DEFAULT_BOUND = Bound("kl", "max", MAX_FAITHFUL_KL)  # applies unless `select` names an accuracy metric
+_DEFAULT_BOUND = Bound("kl", "max", MAX_FAITHFUL_KL)  # the bound when `select` names no accuracy metric
 
 
 @dataclass(frozen=True)
@@ -57,12 +57,15 @@ def select_metrics(select: SelectSettings) -> list[str]:
 
 
 def is_choice_requested(select: SelectSettings) -> bool:
-    """Returns whether the user set an objective or a bound. If not, a best run is named only if speed was measured."""
+    """Returns whether `select` has a bound, or an objective other than the default.
+
+    If not, a best run is named only if speed was measured.
+    """
     return select_metrics(select) != [THROUGHPUT_PER_DEVICE]
 
 
 def expected_metrics(plans: Sequence[Plan], select: SelectSettings) -> list[str]:
-    """Returns the metrics that at least one of the plans will measure."""
+    """Returns the names of the metrics that at least one of the plans may measure. A name may be repeated."""
     evaluations = [plan.evaluation for plan in plans if plan.stages["evaluate"].action == "run"]
     checks = dict.fromkeys(check for evaluation in evaluations for check in planned_checks(evaluation))
     declared = [metric for check in checks for metric in check.metrics]
@@ -81,7 +84,7 @@ def expected_metrics(plans: Sequence[Plan], select: SelectSettings) -> list[str]
 
 
 def check_select_metrics(select: SelectSettings, measured: Collection[str], problems: ProblemCollector) -> None:
-    """Adds a problem for each metric that `select` names and that is not among the `measured` metrics."""
+    """Adds a problem for each metric that `select` names and that is not `measured`, if a choice is requested."""
     if not is_choice_requested(select):
         return
     for metric in select_metrics(select):
@@ -103,7 +106,7 @@ def _advice_for_unmeasured(metric: str, measured: Collection[str]) -> str:
 
 
 def higher_is_better(metric: str, rows: Sequence[RunRow]) -> bool:
-    """Returns whether a higher value of the metric is better. For a task's score, the rows record lm-eval's word."""
+    """Returns whether a higher value of the metric is better. A direction that a row has from lm-eval comes first."""
     for row in rows:
         if metric in row.higher_is_better:
             return row.higher_is_better[metric]
@@ -120,7 +123,8 @@ def prefers_highest(select: SelectSettings, rows: Sequence[RunRow]) -> bool:
 def objective_value(row: RunRow, select: SelectSettings, others: Sequence[RunRow] = ()) -> float:
     """Returns the row's value of the objective, for a sweeper to optimise.
 
-    A row that does not qualify gets the worst infinity: a sweeper accepts that, where NaN would end the sweep.
+    A row that does not qualify, when compared with `others`, gets the worst infinity. A sweeper accepts that, where NaN
+    would end the sweep.
     """
     rows = [row, *(other for other in others if other.number != row.number)]
     if row.number in _find_exclusions(rows, select, is_measured=True):
@@ -129,9 +133,10 @@ def objective_value(row: RunRow, select: SelectSettings, others: Sequence[RunRow
 
 
 def choose_best(rows: Sequence[RunRow], select: SelectSettings, *, is_measured: bool = True) -> RunChoice | None:
-    """Returns the best row with its ties, or None if no choice is requested and no speed was measured.
+    """Returns the ranking of the rows, or None if no choice is requested and no speed was measured.
 
-    `is_measured` is False for forecasts, which say nothing of accuracy.
+    Its `best` is None if no row qualifies, or if the objective is timed and the rows shared cores. `is_measured` is
+    False for forecasts, which say nothing of accuracy.
     """
     objective = select.objective
     if not is_choice_requested(select) and not any(objective in row.metrics for row in rows):
@@ -146,13 +151,14 @@ def choose_best(rows: Sequence[RunRow], select: SelectSettings, *, is_measured: 
     qualifying = [row for row in rows if row.number not in excluded]
     if not qualifying:
         return RunChoice(objective, highest, bounds, excluded)
-    if len(qualifying) > 1 and get_metric(objective).is_timed and any(row.side_by_side for row in qualifying):
+    timed_on_shared_cores = get_metric(objective).is_timed and any(row.side_by_side for row in qualifying)
+    if len(qualifying) > 1 and timed_on_shared_cores:
         return RunChoice(objective, highest, bounds, excluded, incomparable=True)
 
     best, *others = sorted(qualifying, key=lambda row: row.metrics[objective], reverse=highest)
     ties = [row for row in others if _is_within_noise(objective, best, row)]
     noise_measured = all(objective + SPREAD_SUFFIX in row.metrics for row in qualifying)
-    return RunChoice(objective, highest, bounds, excluded, best, ties, noise_measured)
+    return RunChoice(objective, highest, bounds, excluded, best=best, ties=ties, noise_measured=noise_measured)
 
 
 def _is_within_noise(metric: str, first: RunRow, second: RunRow) -> bool:
@@ -184,7 +190,7 @@ def _find_exclusions(rows: Sequence[RunRow], select: SelectSettings, *, is_measu
 
 
 def _why_unqualified(row: RunRow, select: SelectSettings) -> str:
-    """Returns why the row fails on its own: its status, a missed bound or no objective. It is empty if none applies."""
+    """Returns why the row fails on its own (its status, a missed bound, no objective), or "" if it does not."""
     if not row.failed_no_check:
         return row.status.replace("_", " ")
 
@@ -197,7 +203,7 @@ def _why_unqualified(row: RunRow, select: SelectSettings) -> str:
 
 
 def _exclude_inaccurate(rows: Sequence[RunRow]) -> dict[int, str]:
-    """Returns a reason for each row whose KL divergence misses the default bound."""
+    """Returns a reason, by row number, for each row whose KL divergence misses the default bound."""
     excluded = {}
     for row in rows:
         if "kl" not in row.metrics:
@@ -209,7 +215,7 @@ def _exclude_inaccurate(rows: Sequence[RunRow]) -> dict[int, str]:
 
 
 def _exclude_quantized_without_kl(rows: Sequence[RunRow]) -> dict[int, str]:
-    """Returns a reason for each quantized row of unknown accuracy, unless every row is quantized."""
+    """Returns a reason, by row number, for each quantized row that has no KL, unless every row is quantized."""
     if all(row.quantized for row in rows):
         return {}
     reason = "it is quantized, and its agreement with transformers was not measured"
@@ -217,7 +223,7 @@ def _exclude_quantized_without_kl(rows: Sequence[RunRow]) -> dict[int, str]:
 
 
 def _exclude_unchecked(rows: Sequence[RunRow]) -> dict[int, str]:
-    """Returns a reason for each unchecked row, unless no row passed all its checks."""
+    """Returns a reason, by row number, for each unchecked row, if another row passed all its checks."""
     if not any(row.status == "ok" for row in rows):
         return {}
     reason = "it is unchecked, and another run passed its checks"

@@ -12,7 +12,10 @@ _MAX_SETTING_CHARS = 40
 
 
 def shown_metrics(metrics_by_run: Collection[Mapping[str, float]], selected: Collection[str]) -> list[str]:
-    """Returns the measured metrics that get a column: task scores, the others with a heading, then `selected`."""
+    """Returns the measured metrics that get a column: task scores, the others with a heading, then `selected`.
+
+    The throughput per device is left out, even if selected, where it equals the total in every run.
+    """
     measured = dict.fromkeys(name for metrics in metrics_by_run for name in metrics)
     declared = [metric.name for metric in declared_metrics()]
     undeclared = [name for name in measured if name not in declared]
@@ -26,7 +29,7 @@ def shown_metrics(metrics_by_run: Collection[Mapping[str, float]], selected: Col
 
 
 def metric_heading(name: str) -> tuple[str, str]:
-    """Returns the heading of a metric's column, and the unit that goes under it."""
+    """Returns the heading of a metric's column and its unit, or the metric's name and "" if it has no heading."""
     metric = get_metric(name)
     if metric.heading:
         return metric.heading, metric.unit
@@ -50,7 +53,7 @@ def format_overrides(values: Mapping[str, str]) -> str:
 
 
 def format_figure(value: float) -> str:
-    """Returns a number with three significant digits, or with all the digits before its decimal point."""
+    """Returns a number with three significant digits: two below 0.001, and all its whole digits from 100 up."""
     if math.isinf(value):
         return "∞" if value > 0 else "-∞"
     if math.isnan(value):

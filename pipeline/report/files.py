@@ -68,7 +68,7 @@ def _csv_text_columns(comparison: RunComparison) -> dict[str, list[str]]:
 
 
 def _escape_csv(text: str) -> str:
-    """Returns a cell's text, with an apostrophe in front if a spreadsheet would run it as a formula."""
+    """Returns a cell's text with control characters escaped, after an apostrophe if it would run as a formula."""
     if _FORMULA_START.match(text) and not _NEGATIVE_NUMBER.fullmatch(text):
         return f"'{escape_control_chars(text)}"
     return escape_control_chars(text)
@@ -114,6 +114,7 @@ def _markdown_output(variant: OutputVariant) -> str:
 
 
 def _escape_markdown(text: str) -> str:
+    """Returns the text as Markdown that shows it literally, on one line, with <br> for each newline."""
     return _MARKDOWN_SYNTAX.sub(r"\\\g<0>", escape_control_chars(text)).replace("\n", "<br>")
 
 

@@ -57,7 +57,7 @@ def is_too_slow(plan: Plan) -> bool:
 class ForecastComparison(RunComparison):
     """A comparison whose rows are plans, and whose metrics are their forecasts."""
 
-    plans: Mapping[int, Plan]  # by the row's number; a refused point has no plan
+    plans: Mapping[int, Plan]  # each row's plan, by its number. A refused point has none
     noun: ClassVar[str] = "plan"
     is_measured: ClassVar[bool] = False
 
@@ -142,7 +142,7 @@ class ForecastComparison(RunComparison):
         return sentences
 
     def _contenders(self, choice: RunChoice, best_value: float) -> list[str]:
-        """Returns the other qualifying plans whose range for the objective includes the best plan's value."""
+        """Returns the names of the other qualifying plans whose range for the objective includes `best_value`."""
         names = []
         for row in self.rows:
             if row is choice.best or row.number in choice.excluded:
@@ -160,12 +160,15 @@ class ForecastComparison(RunComparison):
 
     @property
     def commands(self) -> list[str]:
-        """Returns the command that builds and measures the best plan."""
+        """Returns the one command that builds and measures the best plan, or [] if no plan is best."""
         return [shlex.join(self.best.command)] if self.best else []
 
 
 def _with_forecast(row: RunRow, plan: Plan | None) -> RunRow:
-    """Returns the row with the plan's expected figures as its metrics, and a status that says if they qualify."""
+    """Returns the row with the plan's expected figures as its metrics, or unchanged if it has no plan.
+
+    Its status becomes "ok", "too_slow" or "no_forecast".
+    """
     if plan is None:
         return row
     metrics = {name: metric_range.expected for name, metric_range in forecast_ranges(plan).items()}
@@ -177,7 +180,11 @@ def _with_forecast(row: RunRow, plan: Plan | None) -> RunRow:
 
 
 def _select_for_forecasts(select: SelectSettings, rows: Sequence[RunRow]) -> SelectSettings:
-    """Returns `select` with only the metrics that are forecast. Unless it names such an objective, price decides."""
+    """Returns `select` with only the bounds and the objective that can be forecast.
+
+    The default objective, or one that is not forecast, is replaced by the lowest price if every forecast has a price,
+    and otherwise by the throughput per device.
+    """
     minimums = {name: limit for name, limit in (select.min or {}).items() if name in FORECAST_METRICS}
     maximums = {name: limit for name, limit in (select.max or {}).items() if name in FORECAST_METRICS}
     if select.objective in FORECAST_METRICS and select.objective != THROUGHPUT_PER_DEVICE:
@@ -185,8 +192,8 @@ def _select_for_forecasts(select: SelectSettings, rows: Sequence[RunRow]) -> Sel
 
     all_have_a_price = all(PRICE in row.metrics for row in rows if row.metrics)
     if all_have_a_price:
-        return SelectSettings(PRICE, "lowest", minimums, maximums)
-    return SelectSettings(THROUGHPUT_PER_DEVICE, "auto", minimums, maximums)
+        return SelectSettings(objective=PRICE, prefer="lowest", min=minimums, max=maximums)
+    return SelectSettings(objective=THROUGHPUT_PER_DEVICE, prefer="auto", min=minimums, max=maximums)
 
 
 def _format_range(figures: Range) -> str:

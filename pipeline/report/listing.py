@@ -31,7 +31,10 @@ def list_runs(output_dir: Path, patterns: Mapping[str, str | None]) -> list[RunR
 
 
 def _listed_rows(folder: Path) -> Iterator[RunRow]:
-    """Yields a folder's rows, each with a start time. A damaged record is one row, so that it hides no other."""
+    """Yields the rows of a run or a sweep, or none for any other folder. A damaged record gives one DAMAGED row.
+
+    A row that has no start time gets the folder's modification time.
+    """
     rows = []
     try:
         if is_sweep(folder) or StoredRun(folder).exists():

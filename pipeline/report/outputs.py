@@ -14,7 +14,7 @@ from pipeline.spec.record import Completion
 from pipeline.text import common_prefix_len
 
 _MAX_SHOWN_PROMPTS = 10
-_MAX_SHOWN_CHARS = 600  # of a prompt, and of an output on each side of the mark
+_MAX_SHOWN_CHARS = 600  # the most shown of a prompt, and of an output on each side of the marked token
 _END_MARK = "(end)"  # marks an output that stops where the first run's goes on
 _WORD_OR_SYMBOL = re.compile(r"\w{1,24}|\W")
 
@@ -40,7 +40,7 @@ class OutputVariant:
 class PromptOutputs:
     """One prompt, and each distinct answer that the runs gave."""
 
-    number: int  # from 1
+    number: int  # the prompt's position in the run, from 1
     prompt: str
     variants: list[OutputVariant]
 
@@ -51,12 +51,12 @@ class OutputComparison:
 
     reference: RunRow  # the first run that has answers
     num_prompts: int
-    same: dict[int, tuple[int, int]]  # by the row's number: how many answers are equal, of how many shared prompts
+    same: dict[int, tuple[int, int]]  # the numbers of equal answers and of shared prompts, by the row's number
     samples: list[PromptOutputs]  # the prompts on which the runs differ come first
 
 
 def compare_outputs(rows: Sequence[RunRow]) -> OutputComparison | None:
-    """Returns how the runs' answers compare with the first run's, or None if no run has answers."""
+    """Returns how the runs' answers compare with those of the first run that has any, or None if no run has."""
     rows = [row for row in rows if next(row.generations(), None)]
     if not rows:
         return None
@@ -82,7 +82,7 @@ def compare_outputs(rows: Sequence[RunRow]) -> OutputComparison | None:
 
 
 def _compare_answers(row: RunRow, reference: RunRow) -> tuple[int, list[int]]:
-    """Returns how many prompts two runs share, and the indices of the shared prompts whose answers differ."""
+    """Returns how many prompts two runs have at the same index, and the indices at which their answers differ."""
     num_shared = 0
     differing_indices = []
     for answer, reference_answer in zip(row.generations(), reference.generations(), strict=False):
@@ -95,7 +95,7 @@ def _compare_answers(row: RunRow, reference: RunRow) -> tuple[int, list[int]]:
 
 
 def _read_answers(row: RunRow, indices: Collection[int]) -> dict[int, Completion]:
-    """Returns a run's answers to the prompts at these indices."""
+    """Returns a run's answers to the prompts at these indices, by index."""
     answers = islice(row.generations(), max(indices) + 1)
     return {answer.index: answer for answer in answers if answer.index in indices}
 
@@ -134,9 +134,10 @@ def _mark_first_difference(rows: list[RunRow], answer: Completion, reference: Co
 
 
 def _token_span(answer: Completion, position: int, reference_text: str, tokenizer: Tokenizer | None) -> tuple[int, int]:
-    """Returns where a token starts and stops in the answer's text.
+    """Returns the character indices at which the token at `position` starts and stops in the answer's text.
 
-    Without the tokenizer, which goes when the engine is pruned, it returns the span of the first word that differs.
+    If there is no tokenizer, as after the engine is pruned, or if it decodes another text, the span is that of the
+    first word that differs from `reference_text`.
     """
     text = answer.text
     if tokenizer and text and tokenizer.decode(answer.token_ids).startswith(text):

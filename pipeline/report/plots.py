@@ -22,10 +22,10 @@ LEFT = 58
 RIGHT = WIDTH - 18
 TOP = 14
 BOTTOM = HEIGHT - 44
-_INSET = 10  # between an edge and the nearest tick
+_INSET = 10  # the gap between an edge and the nearest tick
 
-_MAX_INTERVALS = 5  # between an axis's lowest and highest value
-_ROUNDING_SLACK = 1e-9
+_MAX_INTERVALS = 5  # the most steps between ticks that an axis's values may span
+_ROUNDING_SLACK = 1e-9  # keeps a float's rounding error from adding a tick
 
 _LABEL_WIDTH = 14
 _LABEL_HEIGHT = 11
@@ -95,7 +95,7 @@ class Plot:
     x: Axis
     y: Axis
     dots: list[Dot]
-    bound_lines: list[Segment]  # one for each bound in `select` that falls on an axis
+    bound_lines: list[Segment]  # a line for each bound in `select` that falls on an axis
 
     @property
     def front_points(self) -> str:

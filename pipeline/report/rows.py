@@ -23,7 +23,7 @@ from pipeline.store.runs import StoredRun
 from pipeline.store.sweeps import is_sweep, point_folder, read_sweep
 
 UNFINISHED = "unfinished"  # the status of a run with no result.json: not begun, still running, or killed
-SAMPLER_KEY = "sampler version"  # in the environment of a run that sampled
+SAMPLER_KEY = "sampler version"  # a key of `RunRow.environment`, which only a run that sampled has
 _UNCOMPARED_SECTIONS = ("output_dir", "cache_dir", "select", "track", "name", "tags")  # they change no result
 
 
@@ -40,15 +40,15 @@ class RunRow:
     settings: dict[str, str] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)  # versions, hardware, and digests of the inputs
     metrics: dict[str, float] = field(default_factory=dict)
-    higher_is_better: dict[str, bool] = field(default_factory=dict)  # for the scores of its lm-eval tasks
-    engine: Path | None = None
-    quantized: bool = False  # its weights or its KV cache
+    higher_is_better: dict[str, bool] = field(default_factory=dict)  # the better direction of each task's score
+    engine: Path | None = None  # the folder of its built engine
+    quantized: bool = False  # whether its weights or its KV cache are quantized
     sweep: Path | None = None  # the sweep of which it is a point
     side_by_side: bool = False  # it shared its cores with another point, so its speeds are not comparable
     run_name: str | None = None  # the `name` setting
     tags: dict[str, str] = field(default_factory=dict)
     git: GitState | None = None
-    started: str = ""
+    started: str = ""  # the start time, in ISO 8601
 
     @property
     def name(self) -> str:
@@ -77,7 +77,7 @@ class RunRow:
 
 
 def read_rows(folders: Sequence[Path]) -> list[RunRow]:
-    """Returns a row for each run and for each point of a sweep, numbered from 1.
+    """Returns a row for each run and for each point of a sweep, numbered from 1. A run given twice has one row.
 
     Raises Refused if a folder is neither a run nor a sweep, or cannot be read.
     """
@@ -177,7 +177,7 @@ def _with_request(row: RunRow, run: StoredRun) -> RunRow:
 
 
 def _with_outcome(row: RunRow, result: RunResult) -> RunRow:
-    """Returns the row with how and when the run ended, and under which name, tags and commit."""
+    """Returns the row with the result's status, error, command, start time, name, tags and commit."""
     labels = redact_settings({"name": result.name, "tags": result.tags})  # a stored record may hold secrets
     return replace(
         row,
@@ -192,7 +192,7 @@ def _with_outcome(row: RunRow, result: RunResult) -> RunRow:
 
 
 def _with_throughput_per_device(metrics: Mapping[str, float], plan: Plan) -> dict[str, float]:
-    """Returns the metrics with the output throughput, and its spread, divided among the run's devices."""
+    """Returns a copy of the metrics that also has the output throughput per device, and the spread of that."""
     # A rank has a GPU to itself, but the ranks on a host share its CPU.
     ranks_per_device = 1 if plan.device.sm else plan.launch.ranks_per_host
     num_devices = math.ceil(plan.total_ranks / ranks_per_device)
@@ -206,7 +206,7 @@ def _with_throughput_per_device(metrics: Mapping[str, float], plan: Plan) -> dic
 
 
 def _environment(run: StoredRun, plan: Plan, result: RunResult) -> dict[str, str]:
-    """Returns all but the settings that can change a result: digests of the inputs, versions and hardware."""
+    """Returns what can change a result other than the settings: digests of the inputs, versions and hardware."""
     engine = plan.engine
     perplexity = plan.evaluation.perplexity
     tasks = plan.evaluation.tasks
@@ -245,7 +245,10 @@ def _as_text(values: Mapping[str, Any]) -> dict[str, str]:
 
 
 def differing_values(mappings: Sequence[Mapping[str, str]]) -> dict[str, list[str]]:
-    """Returns each mapping's value for every key on which the mappings disagree. Empty mappings are not compared."""
+    """Returns each key on which the mappings disagree, with a list of every mapping's value, or "" where it has none.
+
+    Empty mappings are not compared. In the others, a missing key counts as "null".
+    """
     all_keys = dict.fromkeys(key for mapping in mappings for key in mapping)
     differing = {}
     for key in all_keys:

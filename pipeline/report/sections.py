@@ -44,7 +44,7 @@ def _forecast_bases_section(comparison: RunComparison) -> Section:
 
 
 def _labels_section(comparison: RunComparison) -> Section:
-    """Returns the runs' names, tags and git commits. The runs are named only where their values differ."""
+    """Returns the section of names, tags and git commits. It says which runs have a value only if the runs differ."""
     lines = []
     for key, values in comparison.labels.items():
         runs_by_value: dict[str, list[str]] = {}

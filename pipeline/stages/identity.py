@@ -27,7 +27,10 @@ def engine_identity(plan: Plan) -> EngineIdentity:
 
 
 def engine_identity_on(plan: Plan, cpu: str, installed: Mapping[str, str], gpu_build: str | None) -> EngineIdentity:
-    """Returns the engine's identity on a machine with this processor and these libraries."""
+    """Returns the engine's identity on a machine with this processor and these libraries.
+
+    `installed` has the libraries' versions by name. `gpu_build` is a digest of a GPU engine's files, or None.
+    """
     engine = plan.engine
     checkpoint = engine.checkpoint
     model = {
@@ -54,11 +57,22 @@ def engine_identity_on(plan: Plan, cpu: str, installed: Mapping[str, str], gpu_b
         version = installed.get(name.replace("_", "-"), built_with)
         runtime[f"{name} version"] = version if version == built_with else f"{version} (built with {built_with})"
     key = plan.stages["build"].key
-    return EngineIdentity(key, engine.precision, checkpoint.adapter, model, runtime, plan.sampler_version)
+    return EngineIdentity(
+        key=key,
+        dtype=engine.precision,
+        adapter=checkpoint.adapter,
+        model=model,
+        runtime=runtime,
+        sampler_version=plan.sampler_version,
+    )
 
 
 def decoding_defaults(generation: Generation) -> dict[str, str]:
-    """Returns the settings that decide the answer to a client that states none. Texts are given as digests."""
+    """Returns the generation settings that decide the answer to a client that states none, as text by name.
+
+    Those without effect, such as `top_k` in greedy decoding, are left out. `stop`, `logit_bias` and `json_schema` are
+    given as digests.
+    """
     numbers = ["temperature", "num_beams", "repetition_penalty", "frequency_penalty", "presence_penalty"]
     if generation.temperature:
         numbers += ["top_k", "top_p", "min_p"]
@@ -89,7 +103,10 @@ def _build_options_digest(engine: EngineSpec) -> str:
 
 
 def _gpu_build_digest(plan: Plan) -> str | None:
-    """Returns a digest of a GPU engine's files. Builders pick kernels by timing them, so one key has many builds."""
+    """Returns a digest of a GPU engine's files, or None if the plan has no built GPU engine.
+
+    Builders pick kernels by timing them, so one cache key has many builds.
+    """
     folder = plan.stages["build"].path
     if not (plan.device.is_gpu and folder and (Path(folder) / MANIFEST).exists()):
         return None

@@ -49,7 +49,7 @@ class Journal:
         self.observer = observer
         self.metrics: dict[str, float] = {}
         self.checks: list[Verdict] = []
-        self.world_size: int | None = None  # as the ranks report it
+        self.world_size: int | None = None  # the world size that the ranks report, once they have started
         self.job_id = allocation_id()
         self.stages = {
             name: StageResult("skipped", 0.0, reason=stage.reason if stage.action == "skip" else "not reached")
@@ -102,7 +102,10 @@ class Journal:
         self._finish_stage(name, result)
 
     def close(self, error: BaseException | None = None) -> RunResult:
-        """Writes result.json, and returns it. `error` is what ended the run, if anything did."""
+        """Writes result.json, and returns the result. `error` is what ended the run, if anything did.
+
+        If the run generated and had no error, faulty answers are first added to its metrics and checks.
+        """
         if not error and self._is_done("run"):
             counts, faults = find_answer_faults(self.plan, self.folder, evaluated=self._is_done("evaluate"))
             self.metrics |= counts
@@ -161,12 +164,12 @@ class Journal:
         self.observer.finished(name, result)
 
     def _status(self, error: BaseException | None) -> Status:
-        """Returns the status of a run that this error ended, or that reached its end."""
+        """Returns the status of a run that `error` ended or, without an error, the status that its checks give it."""
         if not error:
             if not all(check.passed for check in self.checks):
                 return "below_threshold"
             return "unchecked" if is_unchecked(self.stages, self.plan.evaluation.skipped) else "ok"
-        if isinstance(error, Refused) and self.plan.launch.job:  # by Slurm
+        if isinstance(error, Refused) and self.plan.launch.job:  # Slurm did not take the job
             return "refused"
         return "failed" if isinstance(error, Exception) else "interrupted"
 
@@ -192,7 +195,8 @@ class Journal:
 def _own_output_paths(plan: Plan, folder: RunFolder) -> list[Path]:
     """Returns the paths that we write, so that they do not count as changes in a project that has committed them.
 
-    `output_dir` itself is not one, since it may be the project's own folder.
+    `output_dir` itself is not one, since it may be the project's own folder. Nor is any path that holds the working
+    folder.
     """
     output_dir = Path(plan.output_dir).resolve()
     paths = [output_dir / name for name in ("runs", "sweeps", "reports", "exports", "latest")]

@@ -71,7 +71,10 @@ class ProgressWriter(Observer):
 
 
 class ProgressReader:
-    """In the command that submitted a job, replays the file that the job's ProgressWriter appends to."""
+    """In the command that submitted a job, replays the file that the job's ProgressWriter appends to.
+
+    Creating one empties the file.
+    """
 
     def __init__(self, file: Path, observer: Observer) -> None:
         self.current_stage: Stage | None = None
@@ -92,7 +95,7 @@ class ProgressReader:
                 self._replay(line)
 
     def _replay(self, line: bytes) -> None:
-        """Calls the observer's method that one line stands for."""
+        """Calls the observer's method that one line stands for, and updates `current_stage` and `results`."""
         match msgspec.json.decode(line):
             case ["started", stage]:
                 self.current_stage = stage

@@ -49,9 +49,9 @@ class _ProbePrompt(NamedTuple):
 
 
 def record_probes(plan: Plan, ranks: Ranks, folder: Path) -> None:
-    """Has the engine answer the probes, and writes them into the folder.
+    """Has the engine answer the probes, and writes them with the engine's identity to the folder's probes file.
 
-    Call it after all that is measured: probes take KV slots and memory.
+    Call it after all measurements, since the probes take KV slots and memory.
     """
     runner = get_backend(plan.engine.backend).runner
     limits = plan.engine.limits
@@ -82,12 +82,16 @@ def record_probes(plan: Plan, ranks: Ranks, folder: Path) -> None:
 
 
 def _answer_tokens(plan: Plan) -> int:
-    """Returns the length of a probe's answer, if the engine has room for it."""
+    """Returns the most tokens that a probe's answer may have, before the engine's limits are applied."""
     return _GPU_ANSWER_TOKENS if plan.device.is_gpu else _CPU_ANSWER_TOKENS
 
 
 def _probe_prompts(plan: Plan) -> Iterator[_ProbePrompt]:
-    """Yields each probe's prompt, encoded as the run's prompts were. One that does not fit is truncated."""
+    """Yields each probe's prompt, encoded as the run's prompts were.
+
+    One that is too long, or that the template rejects, is replaced by a plain text cut to fit. For the first probe,
+    `SHORTEST_PROMPT` is tried before that.
+    """
     is_chat = plan.workload.chat
     run_settings = settings_of(plan).prompts
     settings = PromptSettings(chat=is_chat, template_args=run_settings.template_args, date=plan.workload.date)
@@ -113,7 +117,11 @@ def _probe_prompts(plan: Plan) -> Iterator[_ProbePrompt]:
 
 
 def _truncated_prompt(plan: Plan, encoder: PromptEncoder, text: str) -> Prompt:
-    """Returns a prompt with as many of the text's tokens as leave room for an answer."""
+    """Returns a prompt with as many of the text's tokens as leave room for an answer.
+
+    The prompt always counts as truncated, even if every token fits. Without a tokenizer, its tokens are the text's
+    bytes.
+    """
     limits = plan.engine.limits
     leaving_room = max(limits.max_seq_len // 2, limits.max_seq_len - _answer_tokens(plan))
     max_tokens = min(limits.max_input_len, leaving_room)
@@ -126,7 +134,10 @@ def _count_tokens_around_date(validator: Validator, settings: PromptSettings, pr
     """Returns how many of the prompt's first and last tokens are the same on any date, or None if it has no date."""
     if not (settings.date and prompt.templated):
         return None
-    unlimited = PromptBudget(FixedLimits(validator.limits.model, None, None, None, None), 0)
+    no_limits = FixedLimits(
+        validator.limits.model, max_batch_size=None, max_input_len=None, max_seq_len=None, max_beam_width=None
+    )
+    unlimited = PromptBudget(no_limits, new_tokens=0)
     token_ids = prompt.token_ids
     num_before = len(token_ids)
     num_after = len(token_ids)

@@ -35,7 +35,10 @@ from pipeline.text import MIB, pluralize
 
 
 def check_hosts_early(plan: Plan) -> None:
-    """Checks the hosts before any work, so that a long build is not wasted on one that is down."""
+    """Raises Refused if a host cannot run the ranks, so that a long build is not wasted on one that is down.
+
+    It checks nothing for a Slurm job, or for a plan that starts no ranks.
+    """
     if plan.stages["run"].action != "run" or plan.launch.job:
         return
     is_built = plan.stages["build"].action != "build"
@@ -43,7 +46,10 @@ def check_hosts_early(plan: Plan) -> None:
 
 
 def run_stages(journal: Journal) -> RunResult:
-    """Runs the planned stages, and returns the result. However it ends, the record is written and no rank is left."""
+    """Runs the planned stages, and returns the result. Raises Failed if a stage fails.
+
+    However it ends, result.json is written and no rank is left running.
+    """
     plan = journal.plan
     will_evaluate = plan.stages["evaluate"].action == "run"
     with _leased_and_recorded(journal), ExitStack() as running:
@@ -63,7 +69,7 @@ def run_stages(journal: Journal) -> RunResult:
 
 @contextmanager
 def built_artifacts(journal: Journal) -> Iterator[None]:
-    """Builds what is missing, and keeps it from being pruned during the block. Then it writes the record."""
+    """Builds the missing artifacts, protects them from pruning during the block, and then writes result.json."""
     with _leased_and_recorded(journal):
         _make_artifacts(journal)
         yield
@@ -72,7 +78,10 @@ def built_artifacts(journal: Journal) -> Iterator[None]:
 
 @contextmanager
 def loaded_ranks(journal: Journal) -> Iterator[Ranks]:
-    """Builds what is missing, and yields the ranks, which serve while any replica lives. Then it writes the record."""
+    """Builds the missing artifacts, and yields the started ranks, which serve while any replica lives.
+
+    After the block, the ranks are stopped and result.json is written.
+    """
     with _leased_and_recorded(journal), ExitStack() as running:
         _make_artifacts(journal)
         with journal.stage("run"):
@@ -82,7 +91,7 @@ def loaded_ranks(journal: Journal) -> Iterator[Ranks]:
 
 
 def convert(plan: Plan, observer: Observer) -> bool:
-    """Writes the checkpoint into the cache. Returns False if another process has done so since the plan was made."""
+    """Writes the checkpoint into the cache, and returns True. Returns False if an intact one is there by now."""
     spec = plan.engine.checkpoint
 
     def write(folder: Path) -> None:
@@ -97,7 +106,7 @@ def convert(plan: Plan, observer: Observer) -> bool:
 
 
 def build(plan: Plan, observer: Observer) -> bool:
-    """Builds the engine into the cache. Returns False if another process has done so since the plan was made.
+    """Builds the engine into the cache, and returns True. Returns False if an intact one is there by now.
 
     Raises Failed if the builder's own figures show that the engine does not fit the GPU.
     """
@@ -109,13 +118,20 @@ def build(plan: Plan, observer: Observer) -> bool:
     def write(folder: Path) -> Sequence[MeasuredMemory] | None:
         assert builder, "the planner skips this stage for a backend with no builder"
         observer.doing(f"building for {engine.backend}")
-        context = BuildContext(checkpoint, folder, cache_dir, plan.launch.devices, observer.doing, observer.progress)
+        context = BuildContext(
+            checkpoint=checkpoint,
+            folder=folder,
+            cache_dir=cache_dir,
+            devices=plan.launch.devices,
+            report_status=observer.doing,
+            report_progress=observer.progress,
+        )
         measured = builder.build(engine, context)
         tokenizer.write_files(plan.tokenizer_files, folder)
         return measured
 
     entry = CacheEntry(cache_dir, "engine", engine)
-    was_built = entry.build_if_missing(write, plan.source, observer.doing, checkpoint)
+    was_built = entry.build_if_missing(write, plan.source, observer.doing, base=checkpoint)
     # An engine that does not fit stays in the cache: it is sound, and a larger GPU of the architecture may want it.
     needed_seq_len = (plan.workload.longest or 1) + plan.generation.max_new_tokens
     problem = measured_memory_problem(engine, entry.path, plan.device, needed_seq_len)
@@ -125,7 +141,11 @@ def build(plan: Plan, observer: Observer) -> bool:
 
 
 def generate(plan: Plan, ranks: Ranks, folder: RunFolder, observer: Observer) -> Timings:
-    """Answers the prompts that no earlier attempt answered, and returns the timings of this attempt alone."""
+    """Answers the prompts that no earlier attempt answered, writes generations.jsonl, and returns the timings.
+
+    The timings are of this attempt alone. If no prompt is left and the run is evaluated, some are sent again to be
+    timed.
+    """
     prompts = plan.prompts
     with GenerationsWriter(folder.path, prompts) as rows:
         indices = [index for index in range(len(prompts)) if index not in rows]
@@ -150,15 +170,23 @@ def generate(plan: Plan, ranks: Ranks, folder: RunFolder, observer: Observer) ->
 
 
 def evaluate(journal: Journal, ranks: Ranks, stop_ranks: Callable[[], None], timings: Timings) -> None:
-    """Runs the checks, and puts their metrics and verdicts in the journal.
+    """Runs the checks, puts their metrics and verdicts in the journal, and records the probes.
 
-    The engine is measured first, and its ranks are stopped before the reference model is loaded.
+    The engine is measured first. If a check needs the reference model, `stop_ranks` is called before that is loaded.
     """
     plan = journal.plan
     observer = journal.observer
     checks = planned_checks(plan.evaluation)
     with journal.folder.scratch() as scratch:
-        run = CheckRunContext(plan, ranks, journal.folder, scratch, timings, observer.doing, observer.progress)
+        run = CheckRunContext(
+            plan=plan,
+            ranks=ranks,
+            folder=journal.folder,
+            scratch=scratch,
+            timings=timings,
+            report_status=observer.doing,
+            report_progress=observer.progress,
+        )
         for check in checks:
             check.measure_speed(run)
         run.metrics |= journal.metrics
@@ -179,21 +207,21 @@ def evaluate(journal: Journal, ranks: Ranks, stop_ranks: Callable[[], None], tim
 def make_completion(index: int, prompt: Prompt, answer: GenerateOutput) -> Completion:
     """Returns the row of generations.jsonl for a prompt and its answer."""
     return Completion(
-        index,
-        prompt.content,
-        prompt.token_ids,
-        answer.token_ids,
-        answer.text,
-        answer.finish_reason,
-        prompt.dropped_tokens,
-        prompt.system,
-        prompt.template_args,
+        index=index,
+        prompt=prompt.content,
+        prompt_token_ids=prompt.token_ids,
+        token_ids=answer.token_ids,
+        text=answer.text,
+        finish_reason=answer.finish_reason,
+        dropped_tokens=prompt.dropped_tokens,
+        system=prompt.system,
+        chat_template_kwargs=prompt.template_args,
     )
 
 
 @contextmanager
 def _leased_and_recorded(journal: Journal) -> Iterator[None]:
-    """Keeps the plan's artifacts from being pruned during the block, and writes the record if the block raises."""
+    """Protects the plan's artifacts from pruning during the block, and writes result.json if the block raises."""
     try:
         with hold_leases(artifact_paths(journal.plan)):
             yield
@@ -204,7 +232,7 @@ def _leased_and_recorded(journal: Journal) -> Iterator[None]:
 
 
 def _make_artifacts(journal: Journal) -> None:
-    """Runs the convert and build stages, and records the engine's size."""
+    """Removes what killed builds left in the cache, runs convert and build, and records the engine's size."""
     remove_unfinished_builds(Path(journal.plan.cache_dir))
     _run_cached_stage(journal, "convert", convert)
     _run_cached_stage(journal, "build", build)
@@ -217,7 +245,10 @@ def _make_artifacts(journal: Journal) -> None:
 
 
 def _run_cached_stage(journal: Journal, stage: Stage, make: Callable[[Plan, Observer], bool]) -> None:
-    """Calls `make` for the model and for any draft that lacks this stage's artifact, and records it as one stage."""
+    """Calls `make` for the model and for any draft that lacks this stage's artifact, and records it as one stage.
+
+    A skipped stage that has no artifact is not recorded.
+    """
     plans = journal.plan.builds
     is_skipped = all(plan.stages[stage].action == "skip" for plan in plans)
     if is_skipped and not journal.plan.stages[stage].path:
@@ -229,7 +260,10 @@ def _run_cached_stage(journal: Journal, stage: Stage, make: Callable[[Plan, Obse
 
 
 def _start_ranks(journal: Journal, running: ExitStack, on_loss: Callable[[Failed], None] | None = None) -> Ranks:
-    """Starts the ranks and returns them. They stop when `running` closes."""
+    """Downloads what the backend needs, checks the hosts, and returns the started ranks.
+
+    They stop when `running` closes. `on_loss` is called if a replica fails and the others go on.
+    """
     plan = journal.plan
     report_status = journal.observer.doing
     get_backend(plan.engine.backend).runner.download(plan, report_status)
@@ -241,7 +275,10 @@ def _start_ranks(journal: Journal, running: ExitStack, on_loss: Callable[[Failed
 
 
 def _engine_manifests(plan: Plan) -> dict[Path, str]:
-    """Returns the manifests of the engine and any draft, which every host must see, with a name for messages."""
+    """Returns a name for messages, by path, for the manifests of the engine and any draft that have been built.
+
+    Every host must be able to read these files.
+    """
     manifests = {}
     for build_plan, name in zip(plan.builds, ("the engine", "the draft"), strict=False):
         manifest = Path(str(build_plan.stages["build"].path)) / MANIFEST
@@ -257,9 +294,9 @@ def _record_probes(journal: Journal, ranks: Ranks) -> None:
 
 
 def _run_reference_jobs(journal: Journal, run: CheckRunContext, scratch: Path) -> None:
-    """Has the reference model answer all the checks' questions at once, and hands each check its own outputs."""
-    all_questions = [question for questions, _ in run.reference_jobs for question in questions]
+    """Has the reference model answer all the checks' queries at once, and hands each check its own outputs."""
+    all_queries = [query for queries, _ in run.reference_jobs for query in queries]
     log = journal.folder.logs / "reference.log"
-    with reference_outputs(journal.plan, all_questions, scratch, log, journal.observer.doing) as files:
-        for questions, on_outputs in run.reference_jobs:
-            on_outputs([files.pop(0) for _ in questions])
+    with reference_outputs(journal.plan, all_queries, scratch, log, journal.observer.doing) as files:
+        for queries, on_outputs in run.reference_jobs:
+            on_outputs([files.pop(0) for _ in queries])

@@ -43,7 +43,10 @@ class ShareableRecord:
         }
 
     def files(self) -> dict[str, bytes]:
-        """Returns result.json, plan.json and config.yaml by name, as far as the record has them."""
+        """Returns the redacted content of result.json, plan.json and config.yaml by name, as far as they exist.
+
+        config.yaml is made afresh from the plan's redacted settings.
+        """
         documents = self._redact_json(self._documents)
         files = {name: to_json(document) for name, document in documents.items()}
         if PLAN_FILE in documents:
@@ -51,18 +54,21 @@ class ShareableRecord:
         return files
 
     def settings(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns settings, by dotted key, with secrets masked and without those that hold prompts."""
+        """Returns settings by dotted key, with secrets masked. Unless `with_answers`, any with prompts are dropped."""
         redacted = redact_settings(settings)
         if self._with_answers:
             return redacted
         return {key: value for key, value in redacted.items() if not is_under_settings(key, PROMPT_SETTINGS)}
 
     def command(self, words: Iterable[str]) -> tuple[str, ...]:
-        """Returns a command with secrets masked, and with the values that hold prompts withheld."""
+        """Returns a command with secrets masked. Unless `with_answers`, the values that hold prompts are withheld."""
         return tuple(self._redact_override(word) for word in without_secrets(words))
 
     def message(self, text: str) -> str:
-        """Returns a note or an error with secrets masked, or WITHHELD if it may quote a prompt or an answer."""
+        """Returns a note or an error with secrets masked.
+
+        Unless `with_answers`, it returns WITHHELD for a text that may quote a prompt or an answer.
+        """
         redacted: str = self._redact_messages(text)
         return redacted
 
@@ -113,7 +119,7 @@ class ShareableRecord:
         return redact(value)
 
     def _messages_to_withhold(self, messages: list[str]) -> set[str]:
-        """Returns the messages that may quote a prompt or an answer, unless those may be shared."""
+        """Returns the messages that may quote a prompt or an answer: all for a refused run, none if `with_answers`."""
         if self._with_answers:
             return set()
         if self._documents.get(RESULT_FILE, {}).get("status") == "refused":
@@ -149,7 +155,10 @@ def _strings_in(value: Any) -> Iterator[str]:
 
 
 def _messages_that_quote(messages: Iterable[str], texts: Iterable[str]) -> set[str]:
-    """Returns the messages that hold a part of any text. The texts may be many, so they are read once."""
+    """Returns the messages that share `_QUOTE_CHARS` characters in a row with a text, or hold a shorter one whole.
+
+    The texts may be many, so they are read once.
+    """
     ngrams_by_message = {message: set(_char_ngrams(message)) for message in messages if message}
     if not ngrams_by_message:
         return set()

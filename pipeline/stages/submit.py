@@ -20,9 +20,9 @@ from pipeline.store.records import RunBusy, RunFolder
 _JOB_LOG = "slurm.log"
 _PROGRESS_FILE = "progress.jsonl"
 _NUM_SHOWN_LOG_LINES = 6
-_POLL_INTERVAL_S = 0.2  # for the job's files
-_MAX_QUERY_INTERVAL_S = 15  # for the job's state, since Slurm's controller is shared
-_SETTLE_S = 5  # for a network file system to show what the job wrote last
+_POLL_INTERVAL_S = 0.2  # the time between looks at the job's files
+_MAX_QUERY_INTERVAL_S = 15  # the longest time between queries of the job's state; Slurm's controller is shared
+_SETTLE_S = 5  # the time that a network file system gets to show what the job wrote last
 _CANCEL_TIMEOUT_S = 15
 
 _JobHandle = slurm.BatchJob | slurm.JobStep
@@ -34,7 +34,7 @@ def has_work_to_do(plan: Plan) -> bool:
 
 
 def check_loadable(plan: Plan) -> None:
-    """Raises Refused if loading would take a job. A loaded engine answers this process, so it cannot be sent away."""
+    """Raises Refused if loading the engine would need a Slurm job, since a loaded engine must answer this process."""
     job = plan.launch.job
     if job and (not job.allocation or slurm.builds_for_gpu(plan)):
         raise Refused(
@@ -65,7 +65,11 @@ def with_progress_file(folder: RunFolder, observer: Observer) -> Observer:
 
 
 def submit(journal: Journal, job: SlurmJob) -> RunResult:
-    """Submits the run and returns its result, waiting for the job unless it is detached. An interruption cancels it."""
+    """Submits the run as a job, waits for it, and returns its result. An interruption cancels the job.
+
+    A detached job is not waited for, and its result has the status "submitted". Raises Refused if Slurm does not take
+    the job, and Failed if the job fails or is stopped.
+    """
     folder = journal.folder
     observer = journal.observer
     progress = ProgressReader(folder.logs / _PROGRESS_FILE, observer)
@@ -122,7 +126,10 @@ def _prefetch_weights(plan: Plan, observer: Observer) -> None:
 
 
 def _start_job(journal: Journal, job: SlurmJob) -> _JobHandle:
-    """Writes the job's script, and returns it started: as a step of this allocation, or else through sbatch."""
+    """Writes the job's script, starts it as a step of this allocation or else through sbatch, and returns a handle.
+
+    A submitted job's id is stored in the folder and the journal. Raises Refused if sbatch does not take the job.
+    """
     folder = journal.folder
     log = folder.logs / _JOB_LOG
     script = slurm.batch_script(journal.plan, job, folder.path, log)
@@ -153,7 +160,7 @@ def _wait_for_job(job: _JobHandle, folder: RunFolder, progress: ProgressReader, 
         if now >= next_query_time:
             next_query_time = now + min(1 + (now - started) / 10, _MAX_QUERY_INTERVAL_S)
             state = job.state()
-            ended_at = None if state else ended_at or now
+            ended_at = None if state else ended_at or now  # a job that has ended has no state
             if state and state != reported_state and not progress.current_stage:
                 observer.queued(f"job {job.id} is {state}")
                 reported_state = state
@@ -174,7 +181,10 @@ def _cancel_job(job: _JobHandle, observer: Observer) -> None:
 
 
 def _write_result_for_job(journal: Journal, progress: ProgressReader, error: BaseException) -> None:
-    """Writes the result of a job that was cancelled, or that could not write its own."""
+    """Writes result.json for a job that was cancelled or could not write its own, with the stages that it reported.
+
+    A result that the job did write is replaced only if its status is "failed".
+    """
     with suppress(OSError):
         progress.read_new_events()
         journal.stages |= progress.results

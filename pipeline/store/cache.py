@@ -27,9 +27,8 @@ ARTIFACT_KINDS = ("checkpoint", "engine", "reference")
 KEY_GLOB = "[0-9a-f]" * 16
 
 T = TypeVar("T")
-WriteFiles = Callable[
-    [Path], Sequence[MeasuredMemory] | None
-]  # fills a folder, and may return what its builder measured
+# A function that fills a folder, and may return the memory that its builder measured.
+WriteFiles = Callable[[Path], Sequence[MeasuredMemory] | None]
 
 
 class DamagedArtifact(Exception):
@@ -223,7 +222,10 @@ def remove_unfinished_builds(cache_dir: Path) -> None:
 
 
 def artifact_paths(plan: Plan) -> list[Path]:
-    """Returns the folders, in any cache, of the checkpoints and engines that the plan reads or will build."""
+    """Returns the folders, in any cache, of the checkpoints and engines that the plan reads or will build.
+
+    An engine that was given by path is left out unless it lies in a cache.
+    """
     cache_dir = Path(plan.cache_dir)
     paths: list[Path] = []
     for build_plan, engine_setting in zip(plan.builds, ("engine", "speculate.engine"), strict=False):

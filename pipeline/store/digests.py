@@ -50,7 +50,10 @@ def _omitted_defaults(struct_type: type[msgspec.Struct]) -> dict[str, Any]:
 
 
 def key_fields(value: Any) -> Any:
-    """Returns the value as its digest sees it: each struct becomes a dict, less the fields at their defaults."""
+    """Returns the value as its digest sees it: each struct becomes a dict, less the fields at their defaults.
+
+    The fields in `_ALWAYS_KEYED` are kept even at their defaults.
+    """
     if isinstance(value, msgspec.Struct):
         fields = {}
         for name, default in _omitted_defaults(type(value)).items():
@@ -73,7 +76,7 @@ def digest_of(value: Any) -> str:
 
 
 def file_digest(path: Path) -> str:
-    """Returns a digest of a file's content. A large file is read again only if it has been touched."""
+    """Returns a digest of a file's content. A large file's is remembered on disk until the file is touched."""
     stat = path.stat()
     identity = (stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
     is_large = stat.st_size >= _MIN_MEMO_BYTES

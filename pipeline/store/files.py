@@ -14,10 +14,11 @@ from pipeline.errors import Refused
 from pipeline.text import MIB
 
 TEMP_FILE_GLOB = f".*.{'[0-9a-f]' * 8}.aside"  # matches the temporary files that a killed writer leaves
-RUNTIME_CACHE_SUFFIX = ".runtime-cache"  # of a file that a run leaves beside an engine, and that is not part of it
+# The suffix of a file that a run leaves in an engine's folder, and that is not part of the engine.
+RUNTIME_CACHE_SUFFIX = ".runtime-cache"
 PRIVATE_FILE = 0o600
 PRIVATE_FOLDER = 0o700
-_FULL_DISK_FREE_BYTES = MIB // 4
+_FULL_DISK_FREE_BYTES = MIB // 4  # a disk with less free space counts as full
 
 Inode = tuple[int, int]  # the device and the inode number, which every hard link to a file shares
 T = TypeVar("T")
@@ -25,9 +26,10 @@ T = TypeVar("T")
 
 @contextmanager
 def open_atomically(path: Path, *, shared: bool = False) -> Iterator[BinaryIO]:
-    """Yields a temporary file to write to. It replaces `path` once the block has ended and the data is on the disk.
+    """Yields a temporary file to write to, which replaces `path` if the block ends without an error.
 
-    Only the owner can read the file, since records and reports hold prompts. A `shared` file follows the umask.
+    The data is synced to the disk first. Only the owner can read the file, since records and reports hold prompts. A
+    `shared` file follows the umask.
     """
     temp_path = path.with_name(f".{path.name}.{secrets.token_hex(4)}.aside")
     try:
@@ -51,7 +53,10 @@ def write_atomically(path: Path, data: bytes, *, shared: bool = False) -> None:
 
 
 def sizes_by_inode(path: Path) -> dict[Inode, int]:
-    """Returns the size of a file, or of each file under a folder. What vanishes meanwhile is left out."""
+    """Returns the size of a file, or of each file under a folder, by inode.
+
+    If a file vanishes or cannot be read meanwhile, the result may be incomplete.
+    """
     sizes = {}
     with suppress(OSError):
         for file in filter(Path.is_file, [path, *path.rglob("*")]):
@@ -61,7 +66,7 @@ def sizes_by_inode(path: Path) -> dict[Inode, int]:
 
 
 def folder_size(folder: Path) -> int:
-    """Returns the bytes of the files under a folder."""
+    """Returns the bytes of the files under a folder. Hard links to one file count once."""
     return sum(sizes_by_inode(folder).values())
 
 

@@ -43,7 +43,10 @@ def hold_lock(path: Path, on_busy: Callable[[str], None]) -> Iterator[None]:
 
 @contextmanager
 def hold_leases(artifacts: Iterable[Path]) -> Iterator[None]:
-    """Keeps `cache prune` from removing the artifacts during the block, and marks them as just used."""
+    """Protects the artifacts from `cache prune` during the block, and marks them as just used.
+
+    An artifact whose lease cannot be taken, as in a read-only cache, is passed over.
+    """
     with ExitStack() as stack:
         for artifact in set(artifacts):
             with suppress(OSError):  # a read-only cache can still be run from

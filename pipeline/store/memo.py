@@ -27,7 +27,7 @@ def recall(topic: str, key: Any, value_type: type[T]) -> T | None:
 
 
 def remember(topic: str, key: Any, value: Any) -> None:
-    """Stores a value for later commands to `recall`."""
+    """Stores a value for later commands to `recall`. A failure to write is ignored."""
     path = _memo_file(topic, key)
     with suppress(OSError):  # a read-only home folder only makes the next command slower
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -69,8 +69,9 @@ def prune(
 ) -> Iterator[tuple[CachedArtifact, str | None]]:
     """Removes artifacts, oldest first, until the rest fit in `max_size` bytes and were used after `unused_since`.
 
-    Yields each artifact that was due for removal, with the reason if it was kept. `why_kept` is called for each
-    engine, and returns a reason to keep the engine or None.
+    The work is done as the caller iterates. Yields each artifact that was due for removal, with the reason why it was
+    kept, or None. `why_kept` returns a reason to keep an engine, or None. The leftovers of killed builds are removed
+    too. With `dry_run`, nothing is removed.
     """
     if not dry_run:
         remove_unfinished_builds(cache_dir)
@@ -140,7 +141,7 @@ def _leased_path(kind: str, path: Path) -> Path:
 
 
 def _remove(artifact: CachedArtifact) -> None:
-    """Deletes the artifact, and the notes of the records that needed it."""
+    """Deletes the artifact, and the files that `register_record` wrote for it."""
     if artifact.kind in _FILE_KINDS:
         artifact.path.unlink(missing_ok=True)
         return

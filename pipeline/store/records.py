@@ -40,7 +40,8 @@ class RunBusy(Refused):
 def create_record_folder(output_dir: Path, kind: str, place: Path | None = None) -> Path:
     """Creates and returns an empty folder under `output_dir/kind`, or at `place` if the user chose one.
 
-    A folder at `place` gets a link under `output_dir/kind`, where listings look. Raises Refused if it is not empty.
+    A folder at `place` gets a link under `output_dir/kind`, where listings look, unless it contains `output_dir`.
+    Raises Refused if `place` is a file, or a folder that is not empty.
     """
     default_folder = output_dir / kind / timestamped_name()
     folder = place or default_folder
@@ -62,7 +63,10 @@ def create_record_folder(output_dir: Path, kind: str, place: Path | None = None)
 
 
 def mark_latest(output_dir: Path, folder: Path) -> None:
-    """Points the link `output_dir/latest` at the folder, unless the user has a file or folder of that name."""
+    """Points the link `output_dir/latest` at the folder.
+
+    It does nothing if the user has a file or folder of that name, or if the folder contains `output_dir`.
+    """
     latest = output_dir / "latest"
     is_users_own = latest.exists() and not latest.is_symlink()
     if is_users_own or output_dir.is_relative_to(folder):
@@ -122,7 +126,10 @@ class RunFolder(StoredRun):
             yield Path(name)
 
     def start(self, plan: Plan, config_yaml: str) -> None:
-        """Writes config.yaml and plan.json, and removes all of an earlier attempt but its generations and logs."""
+        """Writes config.yaml and plan.json, and registers the run in the cache as needing its engines.
+
+        An earlier attempt's result.json and temporary files are removed. Its other files stay.
+        """
         self.logs.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
         for file in [*self.path.glob(TEMP_FILE_GLOB), self.result_file]:
             file.unlink(missing_ok=True)
@@ -134,7 +141,7 @@ class RunFolder(StoredRun):
         register_record(plan, self.path)
 
     def check_resumable(self, plan: Plan) -> None:
-        """Raises Refused if the plan would generate other tokens than did the plan of the stored answers."""
+        """Raises Refused if the folder has answers, and this plan could generate other tokens than the stored plan."""
         if not self.has_generations():
             return
 
@@ -211,7 +218,7 @@ class GenerationsWriter:
         self._file.flush()
 
     def _index_earlier_rows(self) -> None:
-        """Finds the usable rows in the partial file, and cuts off a last row that is incomplete."""
+        """Records where each usable row of the partial file begins, and cuts off a last row that is incomplete."""
         with self._partial_path.open("r+b") as file:
             offset = 0
             for line in file:

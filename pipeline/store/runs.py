@@ -45,7 +45,7 @@ SIDE_BY_SIDE_FILE = "side_by_side"  # an empty file, in the folder of a point th
 MAX_KEPT_ANSWERS = 1000
 MAX_KEPT_ANSWER_CHARS = 1000
 
-# Of the backends that existed before forecasts counted sampling, those that did not use our sampler.
+# The backends that did not use our sampler, among those that existed before forecasts counted sampling.
 _BACKENDS_WITH_OWN_SAMPLER = ("trtllm", "trtllm_torch")
 
 
@@ -123,7 +123,7 @@ class StoredRun:
         return read_versioned(self.plan_file, Plan, PLAN_VERSION)
 
     def read_result(self, *, with_answers: bool = True) -> RunResult:
-        """Returns result.json. Most of a large one is its answers, so reading is quicker without them."""
+        """Returns result.json, migrated to today's form. Without answers, a large one is much quicker to read."""
         fields = _read_fields(self.result_file, RECORD_VERSION, skip=() if with_answers else ("answers",))
         _restore_nans(fields)
         with refusing_unreadable(self.result_file):
@@ -139,7 +139,7 @@ class StoredRun:
         return bool(_read_fields(self.result_file, RECORD_VERSION, skip=("answers",)).get("status") == "ok")
 
     def read_job_id(self) -> str | None:
-        """Returns the id of the Slurm job that was last submitted for the run, if there was one."""
+        """Returns the id of the Slurm job that was last submitted for the run, or None if there was none."""
         file = self.path / JOB_FILE
         if not file.exists():
             return None
@@ -165,7 +165,10 @@ class StoredRun:
         return prompts
 
     def read_date(self) -> str | None:
-        """Returns the date that the run's chat template printed, or None if there was none or the record is silent."""
+        """Returns the date that the run's chat template printed, or None if there was none or it cannot be read.
+
+        For a plan from before dates were stored, it returns the day on which the run started.
+        """
         with suppress(Refused, ValueError, LookupError, TypeError, msgspec.DecodeError):
             workload = _read_fields(self.plan_file, PLAN_VERSION)["workload"]
             if "date" in workload:
@@ -208,7 +211,7 @@ class StoredRun:
         return Refused(f"{self.generations_file} is damaged: {cause}. Restore it, or remove it.")
 
     def _planned_prompt_count(self) -> int | None:
-        """Returns how many prompts the run was to answer, or None if it was not planned as far as generating."""
+        """Returns how many prompts the run was to answer, or None if it has no plan.json or was not to generate."""
         if not self.plan_file.is_file():
             return None
         plan = self.read_plan()
@@ -261,7 +264,7 @@ def newest_runs(output_dir: Path) -> Iterator[StoredRun]:
 
 
 def kept_answers(rows: Iterable[Completion]) -> tuple[KeptAnswer, ...]:
-    """Returns the first answers in the short form that result.json stores."""
+    """Returns the first `MAX_KEPT_ANSWERS` answers in the short form that result.json stores."""
     return tuple(
         KeptAnswer(
             prompt=digest_of(row.prompt_input),

@@ -14,9 +14,9 @@ SWEEP_VERSION = 1
 class SweepPoint(Frozen, frozen=True, omit_defaults=True):
     """One combination of the values that a sweep tries."""
 
-    values: dict[str, str]  # of the keys that vary, as they would be typed
-    command: tuple[str, ...]  # runs this point alone
-    folder: str | None = None  # relative to the sweep's folder, if hydra.sweep.subdir named it
+    values: dict[str, str]  # its value of each key that varies, as it would be typed
+    command: tuple[str, ...]  # the command that runs this point alone
+    folder: str | None = None  # its folder within the sweep's, if hydra.sweep.subdir named one
 
 
 class SweepRecord(Frozen, frozen=True):
@@ -29,7 +29,7 @@ class SweepRecord(Frozen, frozen=True):
 
 
 def point_folder(sweep: Path, number: int, name: str | None = None) -> Path:
-    """Returns the folder of a sweep's point, which is its number unless it was given a name."""
+    """Returns the folder of a sweep's point: `sweep/name`, or without a name, one such as `sweep/007`."""
     return sweep / (name or f"{number:03}")
 
 

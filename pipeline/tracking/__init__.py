@@ -29,7 +29,7 @@ _log = logging.getLogger(__name__)
 
 @contextmanager
 def tracking_run(plan: Plan, folder: Path) -> Iterator[None]:
-    """Logs the run once the block has finished or failed. An interrupted run is not logged, so that it ends at once."""
+    """Calls `track_run` once the block has finished or raised Failed. An interruption skips that, to end at once."""
     try:
         yield
     except Failed:
@@ -39,13 +39,16 @@ def tracking_run(plan: Plan, folder: Path) -> Iterator[None]:
 
 
 def track_run(folder: Path, settings: TrackSettings) -> None:
-    """Logs a run that has a result, if tracking is on. A sweep's point is left for its sweep to log."""
+    """Sends a run that has a result to the tracker, if tracking is on. A sweep's point is left for `track_sweep`."""
     if settings.name != "none" and StoredRun(folder).result_file.exists() and not _is_sweep_point(folder):
         _send_or_warn(folder, settings, partial(run_entries, folder, with_answers=settings.answers))
 
 
 def track_sweep(sweep: RunComparison, overrides: Sequence[str] = (), config_dirs: Sequence[str] = ()) -> None:
-    """Logs a sweep and its points, if their records or the overrides that it is resumed with turn tracking on."""
+    """Sends a sweep and its points to the tracker, if their records or `overrides` turn tracking on.
+
+    Nothing is sent if no point has begun, or while a KeyboardInterrupt is ending an unfinished sweep.
+    """
     points = (StoredRun(row.path) for row in sweep.rows)
     first_point = next((point for point in points if point.request_file.exists()), None)
     is_interrupted = sweep.pending and isinstance(sys.exception(), KeyboardInterrupt)

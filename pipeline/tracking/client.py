@@ -20,7 +20,7 @@ _MLFLOW_STATUSES = {"ok": "FINISHED", "unchecked": "FINISHED", "interrupted": "K
 
 
 def send(delivery: Delivery, driver: Connection) -> str:
-    """Logs the entries, and returns the link to the first. Each child's link goes to the driver as it is done."""
+    """Logs the entries to MLflow, and returns the link to the first. Each child's link is sent to `driver` in turn."""
     client = MlflowClient()
     try:
         experiment_id = _find_or_create_experiment(client, delivery.experiment)
@@ -30,7 +30,7 @@ def send(delivery: Delivery, driver: Connection) -> str:
             run = _find_or_create_run(client, experiment_id, child_id, child)
             _log_entry(client, run, child, {"mlflow.parentRunId": parent_run.info.run_id})
             driver.send(_link_to(client, run))
-        _log_entry(client, parent_run, parent, {})
+        _log_entry(client, parent_run, parent, extra_tags={})
         return _link_to(client, parent_run)
     except MlflowException as error:
         cause = _root_cause(error)  # it is under four layers of the HTTP libraries' own errors
@@ -47,7 +47,7 @@ def _root_cause(error: BaseException) -> BaseException:
 
 
 def _find_or_create_experiment(client: MlflowClient, name: str) -> str:
-    """Returns the id of the experiment with this name."""
+    """Returns the id of the experiment with this name, after creating the experiment if there is none."""
     if not client.get_experiment_by_name(name):
         try:
             client.create_experiment(name)
@@ -58,7 +58,7 @@ def _find_or_create_experiment(client: MlflowClient, name: str) -> str:
 
 
 def _find_or_create_run(client: MlflowClient, experiment_id: str, entry_id: str, entry: TrackerEntry) -> Run:
-    """Returns MLflow's run that is tagged with this entry's id."""
+    """Returns MLflow's run that is tagged with this entry's id, after creating the run if there is none."""
     found = client.search_runs([experiment_id], f"tags.`{_ID_TAG}` = '{entry_id}'", max_results=1)
     if found:
         return found[0]
@@ -67,7 +67,10 @@ def _find_or_create_run(client: MlflowClient, experiment_id: str, entry_id: str,
 
 
 def _log_entry(client: MlflowClient, run: Run, entry: TrackerEntry, extra_tags: dict[str, str]) -> None:
-    """Logs the entry's metrics, settings, tags, files and status to the run, leaving out values that it already has."""
+    """Logs the entry's metrics, settings, tags, files and status to the run.
+
+    Unchanged metrics are left out, as is any setting that the run already has. Long values are cut to MLflow's limit.
+    """
     run_id = run.info.run_id
     logged = run.data
     ended_ms = int(1000 * entry.ended)
@@ -75,7 +78,7 @@ def _log_entry(client: MlflowClient, run: Run, entry: TrackerEntry, extra_tags: 
     tags = {_valid_key(name): value for name, value in (entry.tags | extra_tags).items()}
 
     new_metrics = [
-        Metric(key, value, ended_ms, 0)
+        Metric(key, value, timestamp=ended_ms, step=0)
         for key, value in metrics.items()
         if not _is_same_value(value, logged.metrics.get(key))
     ]

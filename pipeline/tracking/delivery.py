@@ -42,7 +42,7 @@ class Delivery(Frozen, frozen=True):
     """What the client's process is asked to send."""
 
     experiment: str
-    entries: list[tuple[str, TrackerEntry]]  # by their ids. Any after the first are its children
+    entries: list[tuple[str, TrackerEntry]]  # each entry with its id. Any after the first are the first's children
 
 
 class _Upload(NamedTuple):
@@ -58,9 +58,10 @@ class _Upload(NamedTuple):
 
 
 def deliver(entries: list[TrackerEntry], settings: TrackSettings, scratch: Path) -> str:
-    """Sends what has not arrived before, and returns a link to the first entry. Raises Failed.
+    """Sends the entries that have not arrived before, and returns the link to the first entry.
 
-    Any entries after the first are its children.
+    Any entries after the first are its children. Each entry's folder gets a receipt, tracking.json. Raises Failed if
+    the client is not installed, fails, or runs out of time.
     """
     uri = settings.uri or os.environ.get("MLFLOW_TRACKING_URI", "")
     experiment = settings.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "pipeline"

@@ -22,8 +22,8 @@ class TrackerEntry(Frozen, frozen=True):
 
     folder: str
     name: str
-    status: str  # ours, not the tracker's
-    started: float  # in seconds since the epoch
+    status: str  # the pipeline's own status, not the tracker's
+    started: float  # Unix time, as is `ended`
     ended: float
     settings: dict[str, str]
     metrics: dict[str, float]
@@ -48,7 +48,7 @@ def run_entries(folder: Path, scratch: Path, *, with_answers: bool) -> list[Trac
 
 
 def sweep_entries(recorded: RunComparison, scratch: Path, *, with_answers: bool) -> list[TrackerEntry]:
-    """Returns an entry for the sweep and then one for each point that has ended, or none if no point has.
+    """Returns an entry for the sweep and then one for each point that has ended, or [] if no point has.
 
     The files to upload are written in `scratch`.
     """
@@ -91,7 +91,7 @@ def _sweep_entry(sweep: RunComparison, folder: Path, points: list[TrackerEntry],
 
 
 def _sweep_status(sweep: RunComparison) -> str:
-    """Returns "ok" if the sweep has finished with a usable point, even if others failed."""
+    """Returns "unfinished" while a point is pending, "ok" if any point qualifies, and otherwise "failed"."""
     if sweep.pending:
         return "unfinished"
     if any(row.failed_no_check for row in sweep.rows) and not sweep.none_qualifies:
@@ -157,6 +157,6 @@ def _origin_tags(folder: Path, command: Sequence[str]) -> dict[str, str]:
 
 
 def _common_items(mappings: list[dict[str, str]]) -> dict[str, str]:
-    """Returns the items whose values do not differ between the mappings."""
+    """Returns the items that all the mappings have in common. Empty mappings are not compared."""
     differing = differing_values(mappings)
     return {key: value for mapping in mappings for key, value in mapping.items() if key not in differing}

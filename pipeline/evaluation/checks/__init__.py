@@ -28,7 +28,7 @@ def required_seq_len(settings: Settings) -> int:
 
 
 def plan_checks(planning: CheckPlanContext) -> EvaluationPlan:
-    """Returns the plan of all checks. One that is refused adds an obstacle to the findings, and is left out."""
+    """Returns the plan of all checks. A refused check is left out, and adds an obstacle to `planning.findings`."""
     evaluation = EvaluationPlan()
     for check in all_checks():
         with planning.findings.gather_obstacles("evaluate"):

@@ -26,9 +26,9 @@ from pipeline.system.gpus import device_order_env
 from pipeline.system.processes import SubprocessCall
 from pipeline.text import MIB
 
-HIDDEN_STATE_BYTES = 512 * MIB  # the most that is kept between two layers, when they are loaded one at a time
+HIDDEN_STATE_BYTES = 512 * MIB  # the limit on the hidden states kept between layers that load one at a time
 
-_OUTPUT_FILE = "output.npy"  # in a cache entry
+_OUTPUT_FILE = "output.npy"  # the name of the output's file in a cache entry
 _ENTRY_POINT = "pipeline.evaluation.reference.forward:run_reference"
 # TF32 has only float16's precision. torch leaves it off, but NVIDIA's containers turn it on through the environment.
 _ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "NVIDIA_TF32_OVERRIDE": "0", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0"}
@@ -45,10 +45,10 @@ class ScoringWindow(NamedTuple):
 class ReferenceQuery(Frozen, frozen=True):
     """Asks for the logits of the scored tokens, or else for each window's total log probability."""
 
-    token_ids: bytes  # int32, since a text may have millions
+    token_ids: bytes  # the bytes of an int32 array, since a text may have millions of tokens
     windows: list[ScoringWindow]
     keep_logits: bool
-    rounded: bool = False  # with the weights quantized as the engine's should be
+    rounded: bool = False  # whether the reference's weights are quantized as the engine's should be
 
     @staticmethod
     def of_sample(requests: Sequence[ScoreRequest]) -> "ReferenceQuery":
@@ -64,21 +64,24 @@ class ReferenceRequest(Frozen, frozen=True):
 
     folder: str
     weight_files: list[str]
-    adapter: str | None  # its folder
+    adapter: str | None  # the adapter's folder
     variant: str
     dtype: Dtype
-    queries: dict[str, ReferenceQuery]  # by the file to write
-    engine: EngineSpec | None = None  # needed for rounded queries
+    queries: dict[str, ReferenceQuery]  # each query, by the path of the file that its output goes to
+    engine: EngineSpec | None = None  # the engine whose quantization a rounded query copies
     num_layers: int = 0  # set only if the layers are to be loaded one at a time
     max_batch_tokens: int = 0  # the most tokens whose hidden states are then kept between two layers
-    device: str = "cpu"  # as torch names it
+    device: str = "cpu"  # torch's name for the device, such as "cuda:0"
 
 
 @contextmanager
 def reference_outputs(
     plan: Plan, queries: Sequence[ReferenceQuery], scratch: Path, log: Path, report_status: Callable[[str], None]
 ) -> Iterator[list[Path]]:
-    """Yields a .npy file for each query, valid during the block. Only outputs that are not cached are computed."""
+    """Yields a list with a .npy file for each query. The files are valid during the block.
+
+    Outputs that are not cached are computed in the reference's process, and then added to the cache.
+    """
     parity = plan.evaluation.parity
     assert parity, "only the agreement check's plan says whether and how the reference can run"
     folder, adapter = open_source(plan.source, plan.engine.checkpoint)
@@ -109,7 +112,7 @@ def reference_outputs(
 
 
 def describe_placement(parity: ParityPlan) -> str:
-    """Returns where and how the reference computes, as words to follow its dtype. It is empty for the usual case."""
+    """Returns words such as " on GPU 0, a layer at a time", or an empty string for the whole model on the CPU."""
     text = ""
     if parity.reference_gpu is not None:
         text += f" on GPU {parity.reference_gpu}"
@@ -158,7 +161,13 @@ def _make_request(
     model = engine.checkpoint.model
     file_names = [folder.fetch(name).name for name in weight_files(folder)]
     request = ReferenceRequest(
-        str(folder.path), file_names, adapter_dir, model.variant, parity.reference_dtype, dict(queries_by_file), engine
+        folder=str(folder.path),
+        weight_files=file_names,
+        adapter=adapter_dir,
+        variant=model.variant,
+        dtype=parity.reference_dtype,
+        queries=dict(queries_by_file),
+        engine=engine,
     )
     if parity.reference_by_layer:
         max_batch_tokens = HIDDEN_STATE_BYTES // (4 * model.hidden_size)

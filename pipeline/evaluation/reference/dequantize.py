@@ -28,7 +28,7 @@ class Dequantizer:
     """Unpacks GPTQ, AWQ, compressed-tensors, FP8 and MXFP4 weights, as a folder's config describes them."""
 
     def __init__(self, config: dict[str, Any]) -> None:
-        self.dequantized_keys: set[str] = set()  # of the [out, in] matrices that `dequantize` has yielded
+        self.dequantized_keys: set[str] = set()  # the names of the [out, in] matrices that `dequantize` has unpacked
         self._config = config
         self._word_layout = _find_word_layout(config)
         # compressed-tensors describes its weights in a group of the config.
@@ -51,7 +51,10 @@ class Dequantizer:
         return None
 
     def dequantize(self, state: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-        """Yields the name and the float tensor of each weight. Scales, zero points and the like are left out."""
+        """Yields each tensor with its name, unpacked if it is quantized. Scales and zero points are left out.
+
+        The names of the linear layers' weights that it unpacks are added to `dequantized_keys`.
+        """
         tensors_by_module: dict[str, dict[str, Any]] = defaultdict(dict)
         for key, tensor in state.items():
             module, _, kind = key.rpartition(".")
@@ -59,17 +62,18 @@ class Dequantizer:
 
         for key, tensor in state.items():
             module, _, kind = key.rpartition(".")
+            is_quantized = kind in ("qweight", "weight_packed") or (kind == "weight" and tensor.element_size() == 1)
             if kind.endswith("_proj_blocks"):
                 name = key.removesuffix("_blocks")
                 yield name, _dequantize_mxfp4(tensor, state[f"{name}_scales"])
-            elif kind in ("qweight", "weight_packed") or (kind == "weight" and tensor.element_size() == 1):
+            elif is_quantized:
                 self.dequantized_keys.add(f"{module}.weight")
                 yield f"{module}.weight", self._dequantize_module(tensors_by_module[module]).contiguous()
             elif not _is_quantization_parameter(kind):
                 yield key, tensor
 
     def _dequantize_module(self, tensors: dict[str, Any]) -> Any:
-        """Returns a linear layer's weight as [out, in], from the layer's tensors by their last names."""
+        """Returns a linear layer's weight as [out, in]. The keys of `tensors` are names such as "qweight"."""
         if "qweight" not in tensors:
             return self._dequantize_scaled(tensors)
         if self._word_layout == "awq":

@@ -15,7 +15,7 @@ from pipeline.evaluation.reference.rounding import round_weights
 from pipeline.spec.base import Array
 from pipeline.text import first_line
 
-# Logits are widened to float64 so many rows at a time. In float32, torch's sum over the vocabulary is biased by 1e-5.
+# The rows of logits widened to float64 at once. In float32, torch's sum over the vocabulary is biased by 1e-5.
 _ROWS_PER_CHUNK = 256
 
 
@@ -118,7 +118,7 @@ def _round_when_due(
 
 
 def _compute_output(model: Any, forward_pass: _ForwardPass) -> Array:
-    """Returns the logits of the window's scored tokens, or else their total log probability."""
+    """Returns the scored tokens' logits if the query keeps logits, or else their total log probability in an array."""
     num_scored = forward_pass.window.end - forward_pass.window.first
     with torch.inference_mode():
         output = model(input_ids=forward_pass.input_ids, logits_to_keep=num_scored, use_cache=False)

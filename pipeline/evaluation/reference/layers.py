@@ -40,7 +40,7 @@ class LayerModel:
 
     @contextmanager
     def with_input(self, hidden_states: Any) -> Iterator[None]:
-        """Replaces the layer's input by the previous layer's output, during the block. The first layer takes None."""
+        """Replaces the layer's input by `hidden_states` during the block. The first layer takes None."""
 
         def replace_input(_: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
             return args if hidden_states is None else (hidden_states, *args[1:])
@@ -62,7 +62,7 @@ class LayerModel:
 
 
 def layer_models(request: ReferenceRequest) -> Iterator[LayerModel]:
-    """Yields each layer in turn, and frees its weights before it loads the next."""
+    """Yields a model for each layer in turn. Each is emptied, to free its weights, before the next is loaded."""
     adapted_layers = _find_adapted_layers(request.adapter) if request.adapter else set()
     outer_shapes: dict[str, Any] = {}
     for index in range(request.num_layers):

@@ -20,7 +20,7 @@ from pipeline.evaluation.reference.dequantize import Dequantizer, is_renamed_exp
 StateDict = dict[str, Any]
 
 _WRAPPER_NAME = re.compile(r"module|_orig_mod|_\w+_module")  # what DDP, torch.compile and FSDP add to a tensor's name
-# In the order in which they are applied.
+# The replacements that turn ChatGLM's tensor names into GLM's, in the order in which they are applied.
 _CHATGLM_TO_GLM_NAMES = {
     "transformer.embedding.word_embeddings": "model.embed_tokens",
     "transformer.encoder.final_layernorm": "model.norm",
@@ -64,7 +64,10 @@ def load_reference(request: ReferenceRequest, state: StateDict | None = None) ->
 
 
 def read_state_dict(request: ReferenceRequest, is_wanted: Callable[[str], bool] = lambda _: True) -> StateDict:
-    """Returns the folder's tensors whose names are wanted, as floats. The others are not read."""
+    """Returns the folder's wanted tensors, dequantized and cast to the request's dtype. The others are not read.
+
+    Wrappers' names are stripped, experts are laid out as transformers publishes them, and `inv_freq` is left out.
+    """
     config, dequantizer = _read_config(request)
     stored: StateDict = {}
     for name in request.weight_files:
@@ -203,9 +206,9 @@ def _ensure_submodule(root: Any, names: list[str]) -> Any:
 
 
 def _from_state_dict(model_class: Any, config: Any, state: StateDict, dtype: Any, *, allow_unused: bool = False) -> Any:
-    """Returns the model with these weights. Raises ValueError if one is missing, or is left over.
+    """Returns the model with these weights. Raises ValueError if one is missing, or a nonzero one is left over.
 
-    `allow_unused` is for a float folder, which may hold more than weights, such as attention masks.
+    `allow_unused` accepts any left over. It is for a float folder, which may also hold such things as attention masks.
     """
     model, report = model_class.from_pretrained(
         None, config=config, state_dict=state, dtype=dtype, output_loading_info=True
@@ -218,7 +221,7 @@ def _from_state_dict(model_class: Any, config: Any, state: StateDict, dtype: Any
 
 
 def _load_baichuan(config: dict[str, Any], state: StateDict, variant: str, dtype: Any) -> Any:
-    """Returns a Baichuan model as transformers' Llama."""
+    """Returns a Baichuan model as transformers' Llama. It changes `state` in place to Llama's tensors."""
     fused_keys = [key for key in state if "W_pack" in key]
     for key in fused_keys:
         for letter, rows in zip("qkv", state.pop(key).chunk(3), strict=True):

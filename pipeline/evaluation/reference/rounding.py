@@ -16,7 +16,8 @@ from pipeline.spec.artifacts import EngineSpec, Quantization
 from pipeline.spec.model import Layout, Span
 from pipeline.system.host import host_cores
 
-_ROWS_PER_BLOCK = 256  # that a thread rounds at once
+_ROWS_PER_BLOCK = 256  # the number of rows that a thread rounds at once
+# The endings of matrices' names: those whose last rows are attention's values, and each block's last projection.
 _ENDS_WITH_VALUE_ROWS = ("v_proj", "c_attn", "query_key_value")
 _ATTENTION_OUTPUTS = ("o_proj", "attn.c_proj", "attention.dense")
 _MLP_OUTPUTS = ("down_proj", "mlp.c_proj", "dense_4h_to_h", ".w2")
@@ -24,18 +25,20 @@ _NEVER_QUANTIZED = re.compile(r".*(vision_tower|multi_modal_projector).*|.*\.(ga
 
 
 def round_weights(reference: Any, engine: EngineSpec, quantization: Quantization, *, round_head: bool = True) -> None:
-    """Gives the reference the weights that a quantized engine should hold, so that what still differs is a fault.
+    """Rounds the reference's weights in place to those that the quantized engine should hold.
 
-    It shares the quantizer with the builder, but finds each matrix by transformers' own names.
+    What still differs is then the engine's fault. It also unties the head and merges any adapter. It shares the
+    quantizer with the builder, but finds each matrix by transformers' own names.
     """
     (whole_model,) = shards(engine.model, Layout())
     with ThreadPoolExecutor(host_cores()) as pool:
         for name, weight in _untie_and_list_matrices(reference).items():
             if "lm_head" in name and not round_head:
                 continue
-            kind = ".qkv" if name.endswith(_ENDS_WITH_VALUE_ROWS) else name
+            # `rows_by_bits` looks for value rows only in a matrix that has the checkpoint's name for them.
+            checkpoint_name = ".qkv" if name.endswith(_ENDS_WITH_VALUE_ROWS) else name
             columns_by_rank = _input_sizes_by_rank(engine, name, weight.shape[1])
-            for rows, bits in rows_by_bits(quantization, engine.model, whole_model, kind, len(weight)):
+            for rows, bits in rows_by_bits(quantization, engine.model, whole_model, checkpoint_name, len(weight)):
                 blocks = []
                 for row_block in _split_rows(name, weight, rows, engine.model.head_size):
                     if len(row_block):

@@ -47,7 +47,7 @@ class _Thresholds(NamedTuple):
     max_rounded_kl: float | None = None  # int4's own error would hide a wrong layer from the other bounds
 
 
-# From the tightest to the loosest. docs/internals/accuracy.md has the measurements behind them.
+# The default bounds for each precision, tightest first. docs/internals/accuracy.md has the measurements behind them.
 _THRESHOLDS = {
     "float32": _Thresholds(0.99, 1e-5, 0.02),
     "float16": _Thresholds(0.93, 5e-3),
@@ -74,6 +74,7 @@ _DIAGNOSTIC_METRICS = (
     Metric("kl_stderr", "nats", "lower"),
     Metric("compared_positions"),
 )
+# The label under which a printed result shows each bounded metric.
 _LABELS = {"top1_agreement": "top-1", "kl": "KL", "rounded_kl": "rounded", "max_logit_error": "logits"}
 
 
@@ -89,7 +90,7 @@ class AgreementCheck(Check):
         return all(name != metric.name for metric in _DIAGNOSTIC_METRICS)
 
     def plan(self, planning: CheckPlanContext, evaluation: EvaluationPlan) -> EvaluationPlan:
-        """Returns the plan with this check. If the reference cannot run, the check is skipped.
+        """Returns the plan with this check, unless it is off. If the reference cannot run, the check is skipped.
 
         Raises Refused instead of skipping if the user asked for the check or for one of its thresholds.
         """
@@ -214,7 +215,10 @@ def _stated_thresholds(settings: EvaluateSettings) -> dict[str, float | None]:
 
 
 def _choose_thresholds(engine: EngineSpec, reference_dtype: Dtype, stated: Mapping[str, Any]) -> _Thresholds:
-    """Returns the stated thresholds, and for the rest those of the narrowest type in the engine or the reference."""
+    """Returns the stated thresholds, and for the rest those of the narrowest type in the engine or the reference.
+
+    `max_rounded_kl` is None, even if stated, where the reference cannot be rounded as the engine was.
+    """
     if engine.checkpoint.packing:  # the reference has the publisher's quantized weights too, so only activations count
         precisions = [get_backend(engine.backend).activation_dtype(engine), reference_dtype]
     else:
@@ -257,7 +261,7 @@ def _plan_reference(planning: CheckPlanContext) -> ReferencePlacement:
 
 
 def _check_reference_can_load(config: Config, model: Model, engine: EngineSpec) -> None:
-    """Raises Refused if transformers is missing a package or the weights, or cannot be trusted with this model."""
+    """Raises Refused if the reference lacks a package or the weights, or cannot be trusted with this model."""
     if model.weights == RANDOM_WEIGHTS:
         raise Refused("Random weights have no reference. Drop model.weights=random to check agreement.")
     if model.outlined:

@@ -19,7 +19,10 @@ PHASES = ("prefill", "decode")
 
 
 def sample_requests(completions: Iterable[Completion], parity: ParityPlan) -> list[ScoreRequest]:
-    """Returns a request for each of the first completions. It prefills the prompt, and decodes the answer's start."""
+    """Returns a scoring request for each of the first `parity.max_prompts` completions.
+
+    Each request prefills the prompt, and then decodes up to `parity.max_tokens` tokens of the answer.
+    """
     return [
         ScoreRequest(
             token_ids=row.prompt_token_ids + row.token_ids[: parity.max_tokens],
@@ -73,7 +76,11 @@ def _logits_file(scratch: Path, phase: str, sample_index: int) -> Path:
 
 
 def compare_logits(scratch: Path, reference_files: Sequence[Path]) -> dict[str, float]:
-    """Returns the agreement metrics of prefill and of decode, and under the plain names the worse of the two."""
+    """Returns the metrics that compare the engine's logits, saved in `scratch`, with the reference's.
+
+    `top1_agreement`, `kl` and `max_logit_error` come with the prefixes `prefill_` and `decode_`, and with no prefix as
+    the worse of the two. The other keys are `kl_stderr` and `compared_positions`.
+    """
     metrics: dict[str, float] = {}
     kl_stderrs = []
     for phase in PHASES:

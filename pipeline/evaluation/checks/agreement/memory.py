@@ -20,10 +20,11 @@ from pipeline.text import GIB, format_bytes
 
 _PROCESS_BYTES = GIB  # the reference's process before it loads any weights
 _CUDA_CONTEXT_BYTES = GIB  # torch's context on a GPU, with cuBLAS's workspace
-_HEADROOM = 1.1
+_HEADROOM = 1.1  # the factor by which an estimate of tensors' bytes is raised
 # While a layer loads, there are its mapped file, its tensors in the reference's dtype, and the loader's copy of them.
 _LOADING_COPIES = 2.5
-_ATTENTION_SCORE_COPIES = 3  # for one layer. Only the CPU's float32 kernel does without the scores
+# The copies of one layer's attention scores that exist at once. Only the CPU's float32 kernel does without them.
+_ATTENTION_SCORE_COPIES = 3
 
 
 class ReferencePlacement(NamedTuple):
@@ -41,20 +42,20 @@ def place_reference(
     """Returns the best placement that fits in host memory, and raises Refused if none does.
 
     The order is: the whole model in float32, a layer at a time in float32, a layer at a time in the published dtype.
-    One that also fits on `gpu` is preferred, though never at the price of float32. Weights reach the GPU through the
-    host. `num_tokens` is the longest sample, and `window` that of perplexity, or 0. Pass `untied` if the weights will
-    be rounded, which unties the head from the embedding.
+    One that also fits on `gpu` is preferred, unless it has a narrower dtype. Weights reach the GPU through the host.
+    `num_tokens` is the length of the longest sample, and `window` is perplexity's window, or 0. Pass `untied` if the
+    weights will be rounded, which unties the head from the embedding.
     """
     spec = replace(model.spec, tied_head=False) if untied else model.spec
     base_bytes = _PROCESS_BYTES + _activation_bytes(spec, num_tokens, window)
     whole_model_bytes = int(_HEADROOM * 4 * model_sizes(spec).total_weights)
     candidates = [
         ReferencePlacement("float32", base_bytes + whole_model_bytes, by_layer=False),
-        ReferencePlacement("float32", base_bytes + _by_layer_host_bytes(spec, 4), by_layer=True),
+        ReferencePlacement("float32", base_bytes + _by_layer_host_bytes(spec, itemsize=4), by_layer=True),
     ]
     if model.published_dtype in ("float16", "bfloat16"):
         half: Dtype = "float16" if model.published_dtype == "float16" else "bfloat16"
-        candidates.append(ReferencePlacement(half, base_bytes + _by_layer_host_bytes(spec, 2), by_layer=True))
+        candidates.append(ReferencePlacement(half, base_bytes + _by_layer_host_bytes(spec, itemsize=2), by_layer=True))
 
     host_bytes = host_memory_bytes()
     fitting = [candidate for candidate in candidates if candidate.host_bytes <= host_bytes]
@@ -82,7 +83,7 @@ def _usable_gpu_bytes(index: int | None) -> int:
         return 0
 
     survey = survey_gpus()
-    if index >= len(survey.gpus) or torch_cuda[0] > survey.cuda[0]:
+    if index >= len(survey.gpus) or torch_cuda[0] > survey.cuda[0]:  # torch's CUDA may be too new for the driver
         return 0
     return survey.free_bytes(survey.gpus[index])
 
@@ -103,7 +104,7 @@ def _gpu_bytes(model: ModelSpec, placement: ReferencePlacement, num_tokens: int,
 
 
 def _by_layer_host_bytes(model: ModelSpec, itemsize: int) -> int:
-    """Returns the peak for the largest layer, with the embedding, the head and the hidden states between layers."""
+    """Returns the peak host memory when layers are loaded one at a time, without the forward pass's activations."""
     outside_layers, largest_layer = _count_parameters(model)
     return (itemsize + 2) * outside_layers + int(_LOADING_COPIES * itemsize * largest_layer) + HIDDEN_STATE_BYTES
 

@@ -45,7 +45,10 @@ class BaselineCheck(Check):
         return name == CHANGED_ANSWERS.name
 
     def plan(self, planning: CheckPlanContext, evaluation: EvaluationPlan) -> EvaluationPlan:
-        """Returns the plan with a copy of the baseline's figures and answers. Raises Refused if they do not compare."""
+        """Returns the plan with a copy of the baseline's figures and answers, if evaluate.baseline is set.
+
+        Raises Refused if the runs cannot be compared. A comparison that is only left out is added to `skipped`.
+        """
         config = planning.config
         settings = planning.settings
         if not settings.baseline:
@@ -63,7 +66,15 @@ class BaselineCheck(Check):
         changes = unjudged_changes(planning, evaluation, earlier)
         answers, why_no_answers = _comparable_answers(planning, earlier)
         max_changed = _max_changed_answers(tolerance, tolerances, changes)
-        baseline = BaselinePlan(str(folder), earlier.metrics, tolerance, tolerances, answers, max_changed, changes)
+        baseline = BaselinePlan(
+            path=str(folder),
+            metrics=earlier.metrics,
+            tolerance=tolerance,
+            tolerances=tolerances,
+            answers=answers,
+            max_changed_answers=max_changed,
+            changes=changes,
+        )
 
         skipped = evaluation.skipped | omitted_scores(config, evaluation, earlier.conditions)
         needs_answers = max_changed is not None and max_changed < 1
@@ -165,7 +176,7 @@ def _max_changed_answers(
 
 
 def _comparable_answers(planning: CheckPlanContext, earlier: BaselineRun) -> tuple[tuple[KeptAnswer, ...], str | None]:
-    """Returns the baseline's answers to this run's prompts, and the reason if none can be compared."""
+    """Returns the baseline's answers to this run's prompts and None, or no answers and the reason for that."""
     if reason := why_answers_are_incomparable(planning, earlier):
         return (), reason
     answers = answers_to(planning.prompts, earlier.answers)
@@ -175,7 +186,11 @@ def _comparable_answers(planning: CheckPlanContext, earlier: BaselineRun) -> tup
 
 
 def _reason_to_skip_answers(baseline: BaselinePlan, earlier: BaselineRun, why_no_answers: str) -> str:
-    """Returns why answers that need comparing will not be. Raises Refused where that comparison may not be skipped."""
+    """Returns the message that says why the answers are not compared, although they need to be.
+
+    Raises Refused instead if the user bounded the changed answers, or if the baseline has answers and more than the
+    generation settings changed.
+    """
     if CHANGED_ANSWERS.name in baseline.tolerances:
         raise Refused(f"evaluate.tolerances names {CHANGED_ANSWERS.name}. {why_no_answers}")
 
@@ -187,7 +202,7 @@ def _reason_to_skip_answers(baseline: BaselinePlan, earlier: BaselineRun, why_no
 
 
 def _answer_lines(plan: Plan, result: RunResult, label_width: int) -> list[Line]:
-    """Returns the lines that count the changed answers and show the first few. There are none if none was compared."""
+    """Returns the lines that count the changed answers and show the first few, or [] if no answer was compared."""
     baseline = require(plan.evaluation.baseline)
     pairs = pair_answers(baseline.answers, result.answers)
     if not pairs:

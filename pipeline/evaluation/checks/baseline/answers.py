@@ -26,7 +26,7 @@ _CHARS_SHOWN_AFTER = 120
 class AnswerPair(NamedTuple):
     """The baseline's answer and this run's answer to the same prompt."""
 
-    position: int  # of the prompt in this run
+    position: int  # the prompt's index in this run
     was: KeptAnswer
     now: KeptAnswer
 
@@ -37,7 +37,7 @@ class AnswerPair(NamedTuple):
 
 
 def answers_to(prompts: Sequence[Prompt], answers: Iterable[KeptAnswer]) -> tuple[KeptAnswer, ...]:
-    """Returns those of the answers that reply to one of the prompts, as far as a run keeps answers to them."""
+    """Returns the answers that reply to one of the first `MAX_KEPT_ANSWERS` prompts."""
     prompt_digests = {digest_of(prompt.prompt_input) for prompt in prompts[:MAX_KEPT_ANSWERS]}
     return tuple(answer for answer in answers if answer.prompt in prompt_digests)
 

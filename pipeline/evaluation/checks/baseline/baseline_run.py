@@ -38,7 +38,10 @@ class BaselineRun:
 
 
 def find_baseline(settings: Settings) -> Path | None:
-    """Returns the baseline's folder. The setting gives a folder, a result.json, or a name under the output folder."""
+    """Returns the folder that evaluate.baseline names, which may not exist, or None if the setting is empty.
+
+    The setting gives a folder, a result.json, or a name under the output folder.
+    """
     name = settings.evaluate.baseline
     if not name:
         return None
@@ -64,9 +67,9 @@ def read_baseline_run(folder: Path, config: Config) -> BaselineRun:
     if not was_ok or not all(check.passed for check in result.checks):
         raise Refused(_failed_checks_problem(result, plan, config))
 
-    num_due = min(plan.workload.count, MAX_KEPT_ANSWERS)
-    if answers and len(answers) != num_due:
-        cause = f"has a damaged record: it holds {len(answers):,} of {num_due:,} answers"
+    num_expected = min(plan.workload.count, MAX_KEPT_ANSWERS)
+    if answers and len(answers) != num_expected:
+        cause = f"has a damaged record: it holds {len(answers):,} of {num_expected:,} answers"
         raise Refused(config.problem(BASELINE_KEY, cause, advice="Give another run"))
 
     non_finite = sorted(name for name, value in result.metrics.items() if math.isnan(value))
@@ -80,12 +83,19 @@ def read_baseline_run(folder: Path, config: Config) -> BaselineRun:
         for name, value in result.metrics.items()
         if name not in (CHANGED_ANSWERS.name, COMPARED_ANSWERS.name)
     }
-    return BaselineRun(metrics, plan.evaluation.conditions, plan.engine, plan.generation, answers, plan.sampler_version)
+    return BaselineRun(
+        metrics=metrics,
+        conditions=plan.evaluation.conditions,
+        engine=plan.engine,
+        generation=plan.generation,
+        answers=answers,
+        sampler_version=plan.sampler_version,
+    )
 
 
 @contextmanager
 def _refusing_as_baseline(config: Config) -> Iterator[None]:
-    """Turns the refusal of a stored file into a problem with evaluate.baseline."""
+    """Raises any Refused from reading the baseline's files again, as a problem with evaluate.baseline."""
     try:
         yield
     except MissingFile:

@@ -11,14 +11,14 @@ from pipeline.spec.work import Prompt
 from pipeline.store.digests import digest_of
 from pipeline.store.runs import MAX_KEPT_ANSWERS
 
-GENERATION = "generation settings"
+GENERATION = "generation settings"  # the name of one of the changes that `unjudged_changes` returns
 JUDGED_BY_SCORES = {"weights", "adapter", "model config", "dtype"}  # the changes that perplexity or tasks would notice
 
 
 def unjudged_changes(planning: CheckPlanContext, evaluation: EvaluationPlan, earlier: BaselineRun) -> tuple[str, ...]:
-    """Returns the names of the changes that no check of both runs judges.
+    """Returns the changes since the baseline, such as "weights", that no check shared by the runs judges.
 
-    If there are none, changed answers are shown but do not fail the run.
+    If there are none, changed answers fail the run only where evaluate.tolerances bounds them.
     """
     ours = planning.engine
     theirs = earlier.engine

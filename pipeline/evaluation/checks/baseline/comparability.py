@@ -48,7 +48,10 @@ def why_answers_are_incomparable(planning: CheckPlanContext, earlier: BaselineRu
 
 
 def omitted_scores(config: Config, evaluation: EvaluationPlan, theirs: Conditions) -> dict[str, str]:
-    """Returns a reason, by check, for each of the baseline's scores that this run neither measures nor turns off."""
+    """Returns a message, by check name, for each of the baseline's scores that this run omits without saying so.
+
+    A score is that of perplexity or tasks. The user says so by stating the setting that turns the check off.
+    """
     reasons = {}
     for check in all_checks():
         if check.scores_model_quality and check.name in theirs and not check.is_planned(evaluation):
@@ -60,9 +63,9 @@ def omitted_scores(config: Config, evaluation: EvaluationPlan, theirs: Condition
 
 
 def unrecorded_task_sources(evaluation: EvaluationPlan, theirs: Conditions) -> list[str]:
-    """Returns the sources of this run's tasks, such as a scorer's code, if the baseline's tasks recorded none.
+    """Returns the names of this run's task sources, such as a scorer's file, if the baseline's tasks recorded none.
 
-    The reader of stored runs cannot fill these in: a digest that was never taken is lost.
+    Otherwise the list is empty. The reader of stored runs cannot fill these in: a digest that was never taken is lost.
     """
     if not evaluation.tasks or "tasks" not in theirs:
         return []
@@ -85,7 +88,10 @@ def _one_sided_check_notes(evaluation: EvaluationPlan, theirs: Conditions) -> li
 
 
 def _condition_problems(config: Config, evaluation: EvaluationPlan, theirs: Conditions) -> Iterator[Problem]:
-    """Yields a problem for each of the baseline's checks that differs or cannot run here, and if none is shared."""
+    """Yields a problem for each of the baseline's checks that has other conditions here, or had to be skipped.
+
+    One more is yielded if the runs have no check in common.
+    """
     ours = evaluation.conditions
     if unrecorded := unrecorded_task_sources(evaluation, theirs):
         recorded = {name: value for name, value in ours["tasks"].items() if name not in unrecorded}

@@ -23,6 +23,7 @@ from pipeline.text import GIB, Line, Section, decode_text_file, format_bytes, pl
 MAX_TEXT_BYTES = GIB
 _TEXT_KEY = "evaluate.text"
 _REFERENCE_PREFIX = "reference_"
+# The engine's metrics, by the label under which a printed result shows each.
 _METRICS_BY_LABEL = {
     "per token": Metric("perplexity", "a token", "lower", "accuracy", "perplexity", tolerance=0.01),
     "per word": Metric("word_perplexity", "a word", "lower"),

@@ -18,8 +18,9 @@ from pipeline.spec.work import ScoreRequest
 from pipeline.store.digests import digest_of
 from pipeline.text import decode_text_file
 
-_PIECE_CHARS = 2**16  # a tokenizer takes some hundred bytes for each character that it is given at once
-_CONTEXT_CHARS = 256
+# The characters that are encoded at once. A tokenizer takes some hundred bytes of memory for each.
+_PIECE_CHARS = 2**16
+_CONTEXT_CHARS = 256  # the characters on each side of a cut that are taken to affect its tokens
 _MAX_EXPONENT = 709  # exp() of more overflows a float
 
 
@@ -81,7 +82,10 @@ class TokenizedText:
         return logprobs
 
     def perplexities(self, logprobs: Array) -> dict[str, float]:
-        """Returns the bits per byte, and the perplexity per token, word and byte, from the result of `score`."""
+        """Returns `perplexity`, `word_perplexity`, `byte_perplexity` and `bits_per_byte`, from the result of `score`.
+
+        `word_perplexity` is left out if it would overflow.
+        """
         loss = -float(logprobs.sum())
         mean_losses = {
             "perplexity": loss / self.num_scored_tokens,
@@ -120,7 +124,11 @@ def encode_in_pieces(text: str, tokenizer: Tokenizer) -> Iterator[list[int]]:
 
 
 def _find_cut(text: str, earliest: int, tokenizer: Tokenizer) -> tuple[int, int]:
-    """Returns the next index at which a token ends whatever follows, and the number of context tokens before it."""
+    """Returns the first index from `earliest` at which the text can be cut without changing its tokens.
+
+    The second value is the number of tokens in the `_CONTEXT_CHARS` characters before the cut. If there is no such
+    index, the result is `(len(text), 0)`.
+    """
     for cut in range(earliest, len(text)):
         inside_repeat = len(set(text[cut - 2 : cut + 2])) == 1
         inside_number = text[cut - 1 : cut + 1].isdigit()

@@ -25,13 +25,14 @@ _SCENARIO_SETTINGS = ("input_len", "output_len", "concurrency", "arrival_rate", 
 _DEFAULT_INPUT_LEN = 128
 _DEFAULT_PASSES = 3
 _MAX_TOKENS_TO_REPEAT = 4096  # by default, a run with more tokens is timed once
-_MIN_REQUESTS_WITH_CONCURRENCY = 8  # unless evaluate.requests is stated
+_MIN_REQUESTS_WITH_CONCURRENCY = 8  # the fewest requests in a pass, unless evaluate.requests is stated
 _DEFAULT_REQUESTS_WITH_ARRIVAL_RATE = 32
 
-# Tail latencies are too noisy to have a default tolerance.
+# The default shares by which a figure may be worse than a baseline's. Tail latencies are too noisy to have one.
 _TIME_TOLERANCE = 0.20
 _MEMORY_TOLERANCE = 0.10
 _MAIN_LATENCIES = ("ttft", "tpot")  # these have columns in a comparison, and a baseline bounds their medians
+# For each latency in a printed result, the line's label and the words after the figure.
 _LATENCY_LABELS = {
     "ttft": ("first", "to the first token"),
     "tpot": ("next", "for each later token"),
@@ -187,7 +188,14 @@ def plan_scenario(planning: CheckPlanContext) -> Scenario | None:
 
     default_warmup = min(batch_size, concurrency or batch_size)
     warmup = default_warmup if settings.warmup == "auto" else settings.warmup
-    return Scenario(input_len, output_len, num_requests, concurrency, settings.arrival_rate, warmup)
+    return Scenario(
+        input_len=input_len,
+        output_len=output_len,
+        requests=num_requests,
+        concurrency=concurrency,
+        arrival_rate=settings.arrival_rate,
+        warmup=warmup,
+    )
 
 
 def _total_batch_size(planning: CheckPlanContext) -> int:
@@ -239,7 +247,10 @@ def _count_passes(settings: Settings, prompts: Sequence[Prompt]) -> int:
 
 
 def _time_prompts(run: CheckRunContext) -> list[Timings]:
-    """Returns the planned number of passes over the run's prompts. The run's own pass is the first, if it was fair."""
+    """Sends the run's prompts again until there are as many passes as planned, and returns each pass's timings.
+
+    The run's own pass counts as the first, unless it missed some prompts or had unwanted help from the prefix cache.
+    """
     plan = run.plan
     evaluation = plan.evaluation
     builder = RequestBuilder(plan.tokenizer_files)

@@ -18,7 +18,7 @@ from pipeline.spec.work import GenerateOutput, GenerateRequest
 
 
 def time_requests(ranks: Ranks, requests: Sequence[GenerateRequest]) -> Timings:
-    """Returns the timings of one pass over the requests, which are sent as a run sends them: keeping the batch full."""
+    """Sends the requests as a run does, keeping the batch full, and returns the timings of that pass."""
     timings = Timings()
     started = time.perf_counter()
     for index, answer in ranks.answers(requests):
@@ -28,7 +28,10 @@ def time_requests(ranks: Ranks, requests: Sequence[GenerateRequest]) -> Timings:
 
 
 def summarize_passes(timings: Iterable[Timings]) -> dict[str, float]:
-    """Returns the counts of one pass, and each speed metric's median and standard deviation over the passes."""
+    """Returns the first pass's counts, `speed_passes`, and each speed metric's median over the passes.
+
+    With several passes, NAME_spread is a metric's standard deviation. The result is empty if no pass had a request.
+    """
     passes = [each for each in timings if each.num_requests]
     if not passes:
         return {}
@@ -46,7 +49,7 @@ def summarize_passes(timings: Iterable[Timings]) -> dict[str, float]:
 def time_scenario(
     plan: Plan, scenario: Scenario, ranks: Ranks, report_progress: Callable[[int, int], None]
 ) -> list[Timings]:
-    """Returns the timings of each planned pass of the scenario. The warm-up requests go first, and are not timed."""
+    """Runs the scenario, and returns the timings of each planned pass. The warm-up requests go first, untimed."""
     requests = _random_requests(plan, scenario)
     for _ in ranks.answers(islice(requests, scenario.warmup)):
         pass
@@ -89,7 +92,10 @@ def _random_requests(plan: Plan, scenario: Scenario) -> Iterator[GenerateRequest
 def _send_one_pass(
     scenario: Scenario, requests: Iterator[GenerateRequest], ranks: Ranks
 ) -> Iterator[tuple[GenerateOutput, float]]:
-    """Sends requests at the scenario's pace. Yields each answer as it comes, with the seconds since it was sent."""
+    """Sends requests at the scenario's pace, and yields each answer with its request's latency in seconds.
+
+    Raises Failed if a request fails.
+    """
     finished: SimpleQueue[tuple[GenerateOutput | Failed, float]] = SimpleQueue()
 
     def on_update(sent_at: float, update: object) -> None:

@@ -39,7 +39,7 @@ class TaskScores(Frozen, frozen=True):
     """The last message from lm-eval's process."""
 
     metrics: dict[str, float]
-    num_non_finite: int  # log probabilities that were NaN or infinite
+    num_non_finite: int  # the number of log probabilities that were NaN or infinite
 
 
 class TasksCheck(Check):
@@ -52,7 +52,10 @@ class TasksCheck(Check):
     scores_model_quality = True
 
     def find_metric(self, name: str) -> Metric | None:
-        """Returns a description that is inferred from the name, since a task's scores are unknown until it has run."""
+        """Returns a description inferred from the name, or None if the name is not that of a task's score.
+
+        A task's scores cannot be declared, since they are unknown until the task has run.
+        """
         if not name.startswith(TASK_PREFIX):
             return None
         task, _, score = name.removeprefix(TASK_PREFIX).rpartition(".")
@@ -116,7 +119,10 @@ class TasksCheck(Check):
 
 
 def read_score_directions(run_folder: Path, metrics: Collection[str]) -> dict[str, bool]:
-    """Returns whether higher is better, for each of the metrics whose task declared that in the run's tasks.json."""
+    """Returns whether higher is better, for each of the metrics whose task declared that in the run's tasks.json.
+
+    The result is empty if there is no such file. Raises Refused if the file is damaged.
+    """
     file = run_folder / _REPORT_FILE
     if not any(name.startswith(TASK_PREFIX) for name in metrics) or not file.is_file():
         return {}

@@ -65,7 +65,10 @@ def plan_tasks(planning: CheckPlanContext) -> TasksPlan:
 
 
 def _resolve_entries(entries: Iterable[str], harness_version: str) -> tuple[list[str], dict[Path, _TaskConfig]]:
-    """Returns the entries that name lm-eval's own tasks, and the content of the task files that the others give."""
+    """Returns the entries that name lm-eval's own tasks, and the content by path of the other entries' task files.
+
+    Raises Refused with the problems of all the entries that are unknown or unreadable.
+    """
     names = []
     configs: dict[Path, _TaskConfig] = {}
     problems = ProblemCollector()
@@ -83,7 +86,7 @@ def _resolve_entries(entries: Iterable[str], harness_version: str) -> tuple[list
 def _check_beams(tasks: TasksPlan, engine: EngineSpec) -> None:
     """Raises Refused if the engine has a fixed beam width, and a task generates with another.
 
-    Only lm-eval can expand names, groups and includes, so this rule waits for it to be imported.
+    Only lm-eval can expand names, groups and includes, so for such an engine this starts lm-eval's process.
     """
     beam_width = engine.limits.max_beam_width
     if not get_backend(engine.backend).runner.has_fixed_beam_width or beam_width <= 1:
@@ -132,7 +135,10 @@ def _check_packaged_name(name: str, harness_version: str) -> None:
 
 
 def _read_file_or_folder(entry: str) -> dict[Path, _TaskConfig]:
-    """Returns the content of a task file, or of each one under a folder, by path. A folder's groups are left out."""
+    """Returns the content of a task file, or of each one under a folder, by path. A folder's groups are left out.
+
+    Raises Refused if a file is unreadable, or if the entry gives no task.
+    """
     path = absolute(entry)
     if not path.is_dir():
         config = _read_task_file(path)
@@ -148,7 +154,7 @@ def _read_file_or_folder(entry: str) -> dict[Path, _TaskConfig]:
 
 
 def _read_task_file(path: Path) -> _TaskConfig:
-    """Returns a task file's content, or an empty dict if that is no mapping. Raises Refused if it is unreadable."""
+    """Returns a task file's content, or {} if the YAML is not a mapping. Raises Refused if the file is unreadable."""
     _check_alias_expansion(path, set())
     try:
         config = yaml.load(path.read_bytes(), yaml.BaseLoader)  # reads `!function` as text, and runs nothing

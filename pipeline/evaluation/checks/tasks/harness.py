@@ -117,7 +117,7 @@ class EngineModel(TemplateLM):  # type: ignore[misc]
         return [output.text for output in self._run_on_engine(generate_requests)]
 
     def _special_token_id(self, role: str) -> int | None:
-        """Returns the id of the token that the tokenizer's config gives a role such as "bos_token", if there is one."""
+        """Returns the id of the token that the tokenizer's config gives a role such as "bos_token", or None."""
         token = self._tokenizer.config.get(role, "")
         return self._tokenizer.special_ids().get(token)
 

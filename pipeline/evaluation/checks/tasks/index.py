@@ -9,7 +9,8 @@ from lm_eval.tasks._yaml_loader import load_yaml  # no public reader resolves `i
 
 from pipeline.spec.evaluation import TasksPlan
 
-_INHERITED_KEYS: tuple[str, ...] = ("output_type", "generation_kwargs")  # those of a group that bear on beams
+# The settings that a group passes to its members, as far as they bear on beams.
+_INHERITED_KEYS: tuple[str, ...] = ("output_type", "generation_kwargs")
 
 
 def all_names(*_: object) -> list[str]:
@@ -26,9 +27,9 @@ def beams_by_task(tasks: TasksPlan, _: object) -> dict[str, int]:
             config = load_yaml(name, resolve_func=False)
             own_name = config.get("group") or config["task"]
             other_entries = {key: entry for key, entry in index.items() if key != own_name}
-            beams.update(_find_beams(config, other_entries, {}))
+            beams.update(_find_beams(config, other_entries, from_group={}))
         else:
-            beams.update(_find_beams(name, index, {}))
+            beams.update(_find_beams(name, index, from_group={}))
     return beams
 
 

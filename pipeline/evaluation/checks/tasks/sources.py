@@ -17,8 +17,9 @@ from pipeline.store.digests import digest_of, file_digest
 
 # The names of the conditions that record a task's sources.
 HARNESS_VERSION = "lm-eval version"
-_FILE_PREFIX = "file "  # followed by a file's name
+_FILE_PREFIX = "file "  # a file's condition is this prefix and the file's name
 
+# A file that a scorer's code names counts as a source only if it has one of these suffixes.
 _DATA_SUFFIXES = (".json", ".jsonl", ".txt", ".csv", ".tsv", ".yaml", ".yml", ".py")
 
 
@@ -41,7 +42,7 @@ def is_source_condition(name: str) -> bool:
 def source_conditions(task_files: Collection[Path], already_digested: Collection[Path]) -> dict[str, str]:
     """Returns a digest for each file that the tasks depend on, other than those `already_digested`.
 
-    Files go by their names alone, so that a project may move.
+    Each key is "file NAME", with no folder, so that a project may move. Files of the same name share one digest.
     """
     finder = _SourceFinder()
     for path in task_files:
@@ -81,7 +82,7 @@ class _SourceFinder:
                 self.add_task(member, folder)
 
     def _add_path(self, path: Path) -> bool:
-        """Adds a file or folder, and returns whether it exists and was not there before."""
+        """Adds a file or folder, and returns True. Returns False if it does not exist or has been added before."""
         if not os.path.exists(path) or path.resolve() in self.paths:  # noqa: PTH110  (Path raises on a long name)
             return False
         self.paths[path.resolve()] = None
@@ -106,7 +107,10 @@ class _SourceFinder:
             self._add_dependencies(list(value.values()), folder)
 
     def _add_module(self, name: str, roots: list[Path]) -> None:
-        """Adds a module and the packages above it. One that is in none of `roots` is installed, and is left out."""
+        """Adds a module, the packages above it, and what they depend on.
+
+        A module that is in none of `roots` is taken to be installed, and is left out.
+        """
         for root in roots:
             for file in _module_files(name, root):
                 if self._add_path(file):
@@ -145,7 +149,10 @@ class _SourceFinder:
 
 
 def _module_files(name: str, root: Path) -> list[Path]:
-    """Returns the files under `root` that importing a module could run. An empty name is the package `root` itself."""
+    """Returns the paths under `root`, existing or not, that importing a module could run.
+
+    An empty name is the package `root` itself.
+    """
     if not name:
         return [root / "__init__.py"]
     parts = name.split(".")
