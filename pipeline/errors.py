@@ -18,12 +18,12 @@ class Rebuild(dict[str, object]):
 class Problem(NamedTuple):
     """The reason why a request cannot be met, as data. Only `sentence` turns a problem into words."""
 
-    cause: str  # follows the subject, or else `key=value`. With neither, it is a whole sentence
+    cause: str  # what is wrong. It is printed after `subject` or `key=value`, and is a whole sentence without them
     fixes: Sequence[Fix] = ()  # alternatives: any one of them is enough
     advice: str = ""  # a remedy that is not an override
-    key: str | None = None
+    key: str | None = None  # the setting at fault
     value: object = None
-    limit: float | None = None
+    limit: float | None = None  # the bound that was crossed, for callers. The sentence does not print it
     origin: str | None = None  # where the value was set, unless that is the command line
     subject: str = ""  # what is at fault, if `key=value` would not say: "Prompt 3 of 5", or an unknown key
     other: tuple[str, object] | None = None  # a second setting, which replaces the {} in `cause`
@@ -57,7 +57,7 @@ class Problem(NamedTuple):
         return f"{subject} {cause}".lstrip()
 
     def _format_remedy(self, names: Mapping[str, str]) -> str:
-        """Returns the advice and the fixes as one sentence, or an empty string if there are none."""
+        """Returns the advice and the fixes as one sentence, or an empty string if the problem has neither."""
         if not self.fixes:
             return self.advice
         fixes = " or ".join(_format_fix(fix, names) for fix in self.fixes)
@@ -87,17 +87,20 @@ def set_in(origin: str | None) -> str:
 
 
 def join_sentences(*sentences: str) -> str:
-    """Returns the sentences that are not empty as one cause or piece of advice, so without a final full stop."""
+    """Returns the non-empty sentences joined, with no final full stop, as a Problem's cause or advice needs."""
     return ". ".join(sentence.removesuffix(".") for sentence in sentences if sentence)
 
 
 def as_problem(problem: Problem | str) -> Problem:
-    """Wraps plain text in a Problem. Text suits faults that no setting causes or fixes, such as a damaged file."""
+    """Returns a Problem as it is, or plain text wrapped in one.
+
+    Text suits faults that no setting causes or fixes, such as a damaged file.
+    """
     return Problem(problem) if isinstance(problem, str) else problem
 
 
 class Refused(Exception):
-    """A request that cannot be met. `problems` has a sentence for each cause, and `details` has the same as data."""
+    """A request that cannot be met. `problems` has each distinct sentence, and `details` has the same as Problems."""
 
     def __init__(self, *problems: Problem | str) -> None:
         distinct = {problem.sentence(): problem for problem in map(as_problem, problems)}
@@ -133,7 +136,7 @@ class ProblemCollector:
 
     @contextmanager
     def gather(self) -> Iterator[None]:
-        """Catches a Refused that the block raises, and adds its problems."""
+        """Catches a Refused that the block raises and adds its problems, so that the caller goes on after the block."""
         try:
             yield
         except Refused as refusal:
@@ -197,7 +200,10 @@ def closest_match(name: str, choices: Iterable[str]) -> str | None:
 
 
 def expand_abbreviation(name: str, choices: Iterable[str]) -> str | None:
-    """Returns the only choice that starts with `name`, such as `evaluate` for `eval`, or else None."""
+    """Returns the only choice that starts with `name`, such as `evaluate` for `eval`.
+
+    Returns None if no choice or several do, or if `name` is too short to count as an abbreviation.
+    """
     if len(name) < _MIN_CHARS_FOR_AN_ABBREVIATION:
         return None
     matches = {choice for choice in choices if choice.startswith(name)}
@@ -217,7 +223,7 @@ def _lacks_one_word(words: list[str], choice_words: list[str]) -> bool:
 
 
 def _count_typos(words: list[str], choice_words: list[str]) -> int | None:
-    """Returns the number of typos that turn a choice's words into the typed words, or None if typos cannot."""
+    """Returns the number of typos between the typed words and a choice's, or None if they differ by more than typos."""
     if "".join(words) == "".join(choice_words):
         return 0
     if len(words) != len(choice_words):
@@ -233,7 +239,7 @@ def _count_typos(words: list[str], choice_words: list[str]) -> int | None:
 
 
 def _count_typos_in_word(word: str, choice: str, *, is_whole_name: bool) -> int | None:
-    """Returns the edit distance between two words, or None if it is too large for words of their length."""
+    """Returns the edit distance between two words, or None if they differ in digits, or too much for their length."""
     if word == choice:
         return 0
     length = max(len(word), len(choice))

@@ -20,6 +20,7 @@ def _not_after(*words: str) -> str:
 
 _TOKEN = _not_after("eos", "bos", "eot", "pad", "unk", "sep", "cls", "mask", "stop", "per", "to_first") + "token"
 _KEY = _not_after("sort", "partition", "prompt_cache") + "key"
+# These count only as whole words, so that `bypass` is not a secret's name.
 _WHOLE_WORD = r"(?<![a-z])(?:pass|auth|authorization|cookie)"
 # Only the end of a name counts, so max_new_tokens and tokenizer are not secrets. Nor are eos_token and sort_key.
 _SECRET_SUFFIX = rf"(?:{_TOKEN}|{_KEY}|secret|passw(?:or)?d|passphrase|credentials?|{_WHOLE_WORD})(?:_?\d+)?"
@@ -49,7 +50,7 @@ _SECRET_ASSIGNMENT = re.compile(
 _MIN_SECRET_CHARS = 4  # a shorter value would match all over a message
 _MIN_SECRET_CHARS_IN_SETTINGS = 8  # SORT_KEY=test in the environment must not mask name=test-run
 
-# The model reads these settings, so a mask would change its answers. They are kept private instead.
+# The model reads these settings, so a mask would change its answers. They are never masked.
 _MODEL_INPUT_SETTINGS = (
     "prompts.text",
     "prompts.system",
@@ -77,13 +78,19 @@ def mask_secrets(text: str) -> str:
 
 
 def redact_message(text: str) -> str:
-    """Returns the text with secrets masked, including those in the environment, which a library's error may quote."""
+    """Returns the text with everything masked that has a secret's format, or is a secret in the environment.
+
+    A library's error may quote the value of a variable such as HF_TOKEN.
+    """
     secrets = _longest_first(_environment_secrets(), _MIN_SECRET_CHARS)
     return mask_secrets(_mask_occurrences(text, secrets))
 
 
 def mask_typed_secrets(text: str, words: Iterable[str]) -> str:
-    """Returns the text with secrets masked, including those in the words of a command line, which a refusal quotes."""
+    """Returns the text with everything masked that has a secret's format, or is a secret in `words`.
+
+    `words` are those of a command line, which a refusal may quote.
+    """
     secrets = []
     for word in words:
         key, _, value = word.partition("=")
@@ -100,7 +107,10 @@ def strip_uri_credentials(uri: str) -> str:
 
 
 def redact_value(value: Any, key: str = "") -> Any:
-    """Returns a value from the user, of any nesting, with its secrets masked. `key` is its dotted key."""
+    """Returns a copy of a user's value, of any nesting, with its secrets masked.
+
+    `key` is the value's dotted key. A value under a secret's name, such as `api_key`, is masked whole.
+    """
     if isinstance(value, Mapping):
         return {name: redact_value(item, f"{key}.{name}") for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -109,7 +119,10 @@ def redact_value(value: Any, key: str = "") -> Any:
 
 
 def _redact_scalar(value: Any, key: str) -> Any:
-    """Returns a mask if the key names a secret, and otherwise the value with any secrets inside it masked."""
+    """Returns a mask if the key names a secret, and otherwise the value with any secrets inside it masked.
+
+    Whatever the key, None, a boolean, an interpolation, a token id and a very short tag are not taken for secrets.
+    """
     if value is None or isinstance(value, bool):
         return value
     if str(value).startswith("${"):  # an interpolation says where a secret is, not what it is
@@ -126,9 +139,10 @@ def _redact_scalar(value: Any, key: str) -> Any:
 
 
 def redact_settings(settings: Mapping[str, Any], user_values: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Returns the settings, by dotted key, with their secrets masked.
+    """Returns the settings, by dotted key, with secrets masked, except in prompts and in paths with a slash.
 
-    This includes secrets that an interpolation copied from the environment, or from `user_values` such as `vars`.
+    Free-text settings also lose the secrets that an interpolation copied from the environment, or from `user_values`
+    such as `vars`.
     """
     candidates = [*_environment_secrets(), *_secrets_by_name(user_values or {})]
     secrets = _longest_first(candidates, _MIN_SECRET_CHARS_IN_SETTINGS)
@@ -136,7 +150,10 @@ def redact_settings(settings: Mapping[str, Any], user_values: Mapping[str, Any] 
 
 
 def _redact_setting(key: str, value: Any, known_secrets: Sequence[str] = ()) -> Any:
-    """Returns a setting's value with secrets masked, as far as that kind of setting allows."""
+    """Returns a setting's value with its secrets masked. Model input, and a path with a slash, stay as they are.
+
+    `known_secrets` are looked for only in free-text settings.
+    """
     if is_under_settings(key, _FREE_TEXT_SETTINGS):
         return _mask_occurrences(redact_value(value, key), known_secrets)
     if isinstance(value, list | tuple):
@@ -162,7 +179,7 @@ def redact_overrides(words: Iterable[str], is_setting: Callable[[str], bool]) ->
 
 
 def _redact_override(word: str, is_setting: Callable[[str], bool]) -> str:
-    """Returns one word of a command line with its secrets masked."""
+    """Returns one word of a command line with its secrets masked. A mapping with a secret key is masked whole."""
     prefixed_key, equals, value = word.partition("=")
     if not equals or "://" in prefixed_key:  # an operand, such as the URL of an endpoint
         return redact_value(word) if "://" in word else word
@@ -204,7 +221,7 @@ def _longest_first(secrets: Iterable[str], min_chars: int) -> list[str]:
 
 
 def _mask_occurrences(value: Any, secrets: Sequence[str]) -> Any:
-    """Returns a string, or a nested mapping of strings, with a mask wherever one of the secrets occurs."""
+    """Returns a string or nested mapping with a mask wherever one of the secrets occurs. Other types are unchanged."""
     if isinstance(value, Mapping):
         return {key: _mask_occurrences(item, secrets) for key, item in value.items()}
     if isinstance(value, str):

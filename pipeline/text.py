@@ -23,7 +23,7 @@ class Line(NamedTuple):
     label: str
     text: str
     style: str = ""
-    wrap: bool = True  # false for a command or a path, which must stay on one line
+    wrap: bool = True  # False for a command or a path, which must stay on one line
 
 
 class Section(NamedTuple):
@@ -80,7 +80,7 @@ def shorten(text: str, max_chars: int) -> str:
 
 
 def short_path(path: str | Path) -> str:
-    """Returns the path relative to the working folder if it is inside that folder, or else unchanged."""
+    """Returns the path relative to the working folder. It is unchanged if outside that folder, or if that is `/`."""
     cwd = Path.cwd()
     is_root = cwd == cwd.parent
     if Path(path).is_relative_to(cwd) and not is_root:
@@ -128,7 +128,7 @@ def decode_text(data: bytes) -> str:
 def decode_text_file(data: bytes) -> str:
     """Returns a file's text with LF line ends. A lone CR is kept, since it may not be a line end.
 
-    Raises ValueError, with a message that follows the file's name, if `decode_text` cannot decode the bytes.
+    Raises ValueError if `decode_text` cannot decode the bytes. The caller puts the file's name before the message.
     """
     try:
         text = decode_text(data)

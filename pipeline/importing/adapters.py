@@ -7,13 +7,14 @@ from pipeline.importing.steps import FlagValue, ScriptStep, SettingValues
 
 _ADAPTER = "model.adapter"
 _MODEL_NAME = "serve.model_name"
-_NO_ADAPTER_ID = "-1"  # in --lora_task_uids
+_NO_ADAPTER_ID = "-1"  # the value of --lora_task_uids that applies no adapter
 
 
 def apply_vllm_adapters(step: ScriptStep, settings: SettingValues) -> None:
-    """Sets the adapter from --lora-modules: the one that --served-model-name names, or else the only one.
+    """Sets model.adapter and serve.model_name from --lora-modules, and adds notes to the step.
 
-    vLLM serves each adapter under the adapter's own name, beside the base model.
+    The adapter is the one that --served-model-name names, or else the only one. With several and none named, the recipe
+    keeps the base model. If the flag's value is unknown or malformed, so is the adapter.
     """
     flag = step.given.get(programs.LORA_MODULES)
     if not flag:
@@ -49,7 +50,7 @@ def apply_vllm_adapters(step: ScriptStep, settings: SettingValues) -> None:
 
 
 def _parse_lora_modules(values: list[str]) -> dict[str, str]:
-    """Returns each adapter's path by its name, or nothing if any value is malformed."""
+    """Returns each adapter's path by its name, or an empty dict if any value is malformed."""
     paths = {}
     for value in values:
         if "=" in value and "," not in value:
@@ -68,9 +69,12 @@ def _parse_lora_modules(values: list[str]) -> dict[str, str]:
 
 
 def engine_adapter_settings(step: ScriptStep) -> SettingValues:
-    """Returns the settings for the adapter of a TensorRT-LLM engine whose last command is `step`.
+    """Returns model.adapter for a TensorRT-LLM engine whose last command is `step`, and adds notes to the steps.
 
     --lora_dir only loads adapters, and numbers them from 0. --lora_task_uids or a request then applies one.
+
+    The result is empty if none is applied, or if `step` is a server. The adapter is None unless exactly one is applied.
+    For an engine that was built elsewhere, the result also has model.source, as None.
     """
     task_ids = step.given.get(programs.LORA_TASKS)
     loaders = [each for each in step.chain if programs.LORA_DIRS in each.given]
@@ -112,7 +116,10 @@ def engine_adapter_settings(step: ScriptStep) -> SettingValues:
 
 
 def _applied_ids(step: ScriptStep, folders: FlagValue) -> set[str]:
-    """Returns the ids of the adapters that the step applies. A build for a single adapter counts as applying it."""
+    """Returns the ids of the adapters that the step applies: {"-1"} for none, or an empty set if they are unknown.
+
+    A build for a single adapter counts as applying it.
+    """
     if step.program.stage != "run":
         return {"0"} if len(folders.value or ()) == 1 else set()
     task_ids = step.given.get(programs.LORA_TASKS)

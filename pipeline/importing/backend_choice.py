@@ -12,7 +12,10 @@ _KV_CACHE_TOKENS = "limits.kv_cache_tokens"
 
 
 def choose_backend(settings: SettingValues, set_by: Mapping[str, ScriptStep]) -> None:
-    """Changes `settings` so that one backend supports them all. `set_by` has the step that gave each setting."""
+    """Sets backend.name where FP8 or a KV cache size calls for it, and drops the settings that then conflict.
+
+    `set_by` has the step that gave each setting. Each choice and each dropped setting is noted in that step.
+    """
     if settings.get(_WEIGHTS_DTYPE) == "fp8":
         _choose_for_fp8_weights(settings, set_by)
     elif settings.get(_KV_CACHE_DTYPE) == "fp8" and _BACKEND not in settings:
@@ -28,10 +31,14 @@ def choose_backend(settings: SettingValues, set_by: Mapping[str, ScriptStep]) ->
 
 
 def _choose_for_fp8_weights(settings: SettingValues, set_by: Mapping[str, ScriptStep]) -> None:
-    """Sets a backend that quantizes weights to FP8, in place of the one that the commands imply."""
+    """Sets backend=tensorrt, or torch if a KV cache size is given, in place of the backend that the commands imply.
+
+    Drops the other backend.* settings and dtype.kv_cache, which neither backend takes.
+    """
     backend = "torch" if _KV_CACHE_TOKENS in settings else "tensorrt"
     settings[_BACKEND] = backend
     step = set_by[_WEIGHTS_DTYPE]
+    # Upstream's quantize.py finds its FP8 scales by running sample text through the model, and we do not.
     step.differences.append(
         f"{step.given[_WEIGHTS_DTYPE]} calibrated its scales. backend=tensorrt and backend=torch quantize to FP8 "
         f"without calibration, and the recipe has backend={backend}."
@@ -45,7 +52,11 @@ def _choose_for_fp8_weights(settings: SettingValues, set_by: Mapping[str, Script
 
 
 def _choose_for_fp8_kv_cache(settings: SettingValues, set_by: Mapping[str, ScriptStep]) -> None:
-    """Sets backend=trtllm_torch, or drops the FP8 KV cache if that backend lacks a more important setting."""
+    """Sets backend=trtllm_torch for an FP8 KV cache, and drops prefix_reuse=true, which that backend lacks.
+
+    If the settings have an adapter, speculation or a weights dtype, drops the FP8 KV cache instead, and sets no
+    backend.
+    """
     step = set_by[_KV_CACHE_DTYPE]
     for key in ("model.adapter", "speculate.name", _WEIGHTS_DTYPE):
         if key in settings:
@@ -53,7 +64,7 @@ def _choose_for_fp8_kv_cache(settings: SettingValues, set_by: Mapping[str, Scrip
             step.drop_setting(settings, _KV_CACHE_DTYPE, reason)
             return
 
-    settings |= programs.TORCH_FLOW
+    settings |= programs.TORCH_FLOW  # sets backend=trtllm_torch
     step.differences.append(
         f"{step.given[_KV_CACHE_DTYPE]} needs TensorRT-LLM and a GPU of sm89 or later, so the recipe has "
         "backend=trtllm_torch. For another backend, add dtype.kv_cache=auto."

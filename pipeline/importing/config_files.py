@@ -12,7 +12,10 @@ from pipeline.importing.steps import ScriptStep
 
 
 def read_file_flags(step: ScriptStep, flags: Sequence[Flag], wrapper_words: Sequence[str]) -> list[Flag] | None:
-    """Returns the flags in the files that `flags` name, or None, with a note, if one of the files cannot be read."""
+    """Returns the flags in the config files that `flags` name, and in vLLM's --generation-config folder.
+
+    Returns None, and adds a note to the step, if a file cannot be read. That of --build_config is never read.
+    """
     if any(flag.name == "build_config" for flag in flags):
         step.unknown.append(f"{step} takes more settings from --build_config, whose file is not read.")
         return None
@@ -36,7 +39,7 @@ def read_file_flags(step: ScriptStep, flags: Sequence[Flag], wrapper_words: Sequ
 def _read_generation_config(step: ScriptStep, flags: Sequence[Flag], wrapper_words: Sequence[str]) -> list[Flag] | None:
     """Returns the settings of vLLM's `--generation-config FOLDER`, as entries of --override-generation-config.
 
-    Returns None if the folder's file cannot be read.
+    Returns [] if no flag names a folder, and None, with a note in the step, if the folder's file cannot be read.
     """
     folder_flag = {flag.name: flag for flag in flags}.get("generation_config")
     if not folder_flag or not folder_flag.values or folder_flag.values[0] in ("auto", "vllm"):
@@ -52,7 +55,10 @@ def _read_generation_config(step: ScriptStep, flags: Sequence[Flag], wrapper_wor
 
 
 def _read_file(step: ScriptStep, flag: Flag, path: str, wrapper_words: Sequence[str]) -> list[Flag] | None:
-    """Returns a flag for each key of the file that `flag` names, or None, with a note, if the file cannot be read."""
+    """Returns a flag for each key of the file at `path`, which `flag` names.
+
+    Returns None, and adds a note to the step, if the file cannot be read or is not one mapping.
+    """
     name = unknown.with_ellipses(path)
     file = step.command.files.read(path, wrapper_words)
     if file:
@@ -69,7 +75,7 @@ def _read_file(step: ScriptStep, flag: Flag, path: str, wrapper_words: Sequence[
 
 
 def _parse_mapping(text: str, file_name: str) -> dict[str, Any]:
-    """Returns the mapping in a YAML or JSON file. Raises ValueError, with the cause, if there is not exactly one."""
+    """Returns the mapping in a YAML or JSON file, or {} for an empty file. Raises ValueError for anything else."""
     parsable_text, restore_unknowns = unknown.with_placeholders(text)
     try:
         loaded = documents.load_all(parsable_text) or [{}]

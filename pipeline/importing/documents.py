@@ -43,7 +43,7 @@ for _scalar_type in ("int", "float", "bool", "timestamp"):
 def load_all(text: str, *, as_text: bool = False) -> list[Any]:
     """Returns the documents that are not empty. With `as_text`, scalars stay text and mappings have their lines.
 
-    Raises ValueError, with a message that follows the file's name, if the text is not valid YAML.
+    Raises ValueError if the text is not valid YAML. The caller puts the file's name before the message.
     """
     loader = _TextLoader if as_text else _TypedLoader
     documents = []

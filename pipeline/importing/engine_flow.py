@@ -16,7 +16,10 @@ _ADVICE_BY_UNNEEDED_KEY = {
 
 
 def apply_engine_flow_rules(step: ScriptStep, settings: SettingValues, earlier_settings: SettingValues) -> None:
-    """Applies every rule that the step's flags call for. `earlier_settings` are those of the steps before this one."""
+    """Changes `settings` by every rule that the step's flags call for, and adds notes to the step.
+
+    `earlier_settings` are those of the steps before this one.
+    """
     _apply_input_folder(step, settings)
     for key, advice in _ADVICE_BY_UNNEEDED_KEY.items():
         if key in step.given:
@@ -42,7 +45,11 @@ def _apply_input_folder(step: ScriptStep, settings: SettingValues) -> None:
 
 
 def _apply_output_limit(step: ScriptStep, settings: SettingValues) -> None:
-    """Sets limits.max_seq_len to the sum of a builder's input and output limits."""
+    """Sets limits.max_seq_len to the sum of a builder's input and output limits.
+
+    The output limit is left out if limits.max_seq_len is already set, or if the input limit is not a known number. A
+    builder that also generates gets generation.max_new_tokens too.
+    """
     max_output = step.known_value(programs.MAX_OUTPUT_LEN)
     if not max_output:
         return
@@ -59,7 +66,7 @@ def _apply_output_limit(step: ScriptStep, settings: SettingValues) -> None:
 
 
 def _apply_prompts(step: ScriptStep, settings: SettingValues) -> None:
-    """Keeps the prompts that run.py would have read, if they are text."""
+    """Drops a prompt file of token ids, and prompt text that a file replaces. Turns chat off for the prompts left."""
     file = settings.get("prompts.file") or ""
     if file.endswith((".csv", ".npy")):
         step.drop_setting(settings, "prompts.file", "The file holds token ids, but prompts.file takes text.")
@@ -70,7 +77,10 @@ def _apply_prompts(step: ScriptStep, settings: SettingValues) -> None:
 
 
 def _apply_truncation(step: ScriptStep, settings: SettingValues, earlier_settings: SettingValues) -> None:
-    """Truncates prompts as run.py's --max_input_length does. That length sizes an engine that has no other limit."""
+    """Sets prompts.overflow=keep_end for run.py's --max_input_length.
+
+    If the script builds the engine and gives it no length limit, this length sets one. Otherwise it is left out.
+    """
     length = step.known_value(programs.TRUNCATION_LENGTH)
     if not length:
         return
@@ -87,7 +97,10 @@ def _apply_truncation(step: ScriptStep, settings: SettingValues, earlier_setting
 
 
 def _apply_sampling(step: ScriptStep, settings: SettingValues) -> None:
-    """Sets run.py's sampling. TensorRT-LLM is greedy when top_k is 1, its default. We are greedy at temperature 0."""
+    """Sets run.py's default temperature if it sampled. Drops the sampling settings if it was greedy or used beams.
+
+    TensorRT-LLM is greedy when top_k is 1, its default. We are greedy at temperature 0.
+    """
     top_k = settings.get("generation.top_k", 1)
     top_p = settings.get("generation.top_p", 0)
     num_beams = settings.get("generation.num_beams") or 1

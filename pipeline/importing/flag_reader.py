@@ -23,9 +23,10 @@ _MAX_SHOWN_CHARACTERS = 60
 
 
 def read_flags(step: ScriptStep, flags: Sequence[Flag], file_flags: Sequence[Flag]) -> None:
-    """Records the flags of the command line and of its config files.
+    """Records the flags of the command line and of its config files in the step.
 
-    The command line wins, except in trtllm-serve. There the winner depends on the release, so the value is unknown.
+    Where they differ the command line wins, except in trtllm-serve. There the winner depends on the release, so the
+    value is unknown.
     """
     if step.program is programs.VLLM:  # a flag replaces the file's whole JSON object, not only one entry
         replaced = {flag.root for flag in flags}
@@ -44,7 +45,7 @@ def read_flags(step: ScriptStep, flags: Sequence[Flag], file_flags: Sequence[Fla
 
 
 def _read_flag(step: ScriptStep, flag: Flag) -> None:
-    """Records one flag."""
+    """Records one flag in the step, as a value or as left out. A flag that names a config file is skipped."""
     program = step.program
     if flag.root in program.json_flags:
         long_name = flag.name.replace(flag.root, program.json_flags[flag.root], 1)
@@ -62,7 +63,7 @@ def _read_flag(step: ScriptStep, flag: Flag) -> None:
 
 
 def _advice_for(flag: Flag) -> str:
-    """Returns what to use in place of a flag that cannot be imported, or an empty string."""
+    """Returns what to use in place of a flag that cannot be imported, or an empty string if we have no advice."""
     if flag.root in ADVICE_BY_OPTION:
         return ADVICE_BY_OPTION[flag.root]
     nearest = canonical_key(flag.root)
@@ -72,7 +73,7 @@ def _advice_for(flag: Flag) -> str:
 
 
 def _read_json_flag(step: ScriptStep, flag: Flag) -> None:
-    """Records each entry of a flag that takes a JSON object."""
+    """Records each entry of a flag's JSON object, as a value or as left out. Anything but an object gets a note."""
     keys = step.program.special_flags
     for entry in flatten(flag):
         key = keys.get(entry.name.replace("-", "_"))
@@ -89,9 +90,10 @@ def _read_json_flag(step: ScriptStep, flag: Flag) -> None:
 
 
 def record_value(step: ScriptStep, key: str, flag: Flag, *, as_data: bool = False) -> None:
-    """Records the flag's value under `key`. The value is None, with a note, if it is unknown, secret or invalid.
+    """Records the flag's value in `step.given[key]`. It is None, with a note, if it is unknown, secret or invalid.
 
-    With `as_data`, the value is whatever the flag's JSON or YAML holds, and is not parsed.
+    A flag that lacks its value is only left out. The key "dtype" becomes dtype.compute or dtype.weights. With
+    `as_data`, the value is whatever the flag's JSON or YAML holds, and is not parsed.
     """
     values = flag.values or _implicit_values(flag)
     if not values:
@@ -118,11 +120,11 @@ def record_value(step: ScriptStep, key: str, flag: Flag, *, as_data: bool = Fals
             value = flag.data if as_data else parse_value(key, values)
         except ValueError as error:
             step.leave_out(shown, str(error))
-    step.given[key] = FlagValue(value, shown, step.name, place, values[0])
+    step.given[key] = FlagValue(value, shown, program=step.name, place=place, text=values[0])
 
 
 def _implicit_values(flag: Flag) -> list[str]:
-    """Returns the value that the flag has when it is given none, or nothing if it needs a value."""
+    """Returns a list of the one value that the flag has when it is given none, or [] if the flag needs a value."""
     if is_switch(flag.name):
         return ["true"]
     if flag.name in _IMPLICIT_VALUES:

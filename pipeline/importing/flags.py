@@ -49,7 +49,7 @@ _VALUES_BY_SETTING = {
     "limits.max_seq_len": {"-1": "max", "auto": "max"},
     "generation.top_k": {"-1": "0"},
 }
-# A plugin follows the model's dtype, which a recipe states once.
+# Our spelling of backend options' values. A plugin's dtype becomes auto, since a recipe states the dtype once.
 _OPTION_VALUES = {"enable": "true", "disable": "false"} | dict.fromkeys(FLOAT_DTYPES, "auto")
 
 # vLLM reads 8k as 8000, and 8K as 8192.
@@ -61,8 +61,8 @@ _SUFFIX_FACTORS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 class Flag:
     """A flag of a command line, or a key of a config file, with its values."""
 
-    spelling: str  # as written, without the value: "--tensor-par" or "max_batch_size:". Empty for an operand
-    name: str  # in full, with underscores: "tensor_parallel_size"
+    spelling: str  # the flag as written, without its value: "--tensor-par" or "max_batch_size:". Empty for an operand
+    name: str  # the full name, with underscores: "tensor_parallel_size"
     values: list[str] = field(default_factory=list)
     data: Any = None  # the typed value, if it comes from JSON or YAML
     file: str = ""  # the config file that holds the flag, if any
@@ -84,7 +84,7 @@ def is_switch(name: str) -> bool:
 
 
 def parse_arguments(words: Sequence[str], known_names: Collection[str]) -> tuple[list[Flag], list[str]]:
-    """Returns the flags and the operands among a program's arguments."""
+    """Returns the flags and the operands among a program's arguments. `known_names` expand abbreviated flags."""
     flags: list[Flag] = []
     operands: list[str] = []
     open_flag: Flag | None = None  # the flag whose value the next word may be
@@ -105,7 +105,10 @@ def parse_arguments(words: Sequence[str], known_names: Collection[str]) -> tuple
 
 
 def _make_flag(spelling: str, value: str | None, known_names: Collection[str]) -> Flag:
-    """Returns the flag under its full name. As in argparse, `--tensor-par` is short for the one flag that starts so."""
+    """Returns the flag under its full name.
+
+    As in argparse, `--tensor-par` is short for the one known flag that starts so. `--no-x` gives x the value false.
+    """
     name = flag_name(spelling)
     if spelling.startswith("--") and name not in known_names:
         completions = [known for known in known_names if known.startswith(name)]
@@ -119,7 +122,10 @@ def _make_flag(spelling: str, value: str | None, known_names: Collection[str]) -
 
 
 def _is_secret_value(word: str, open_flag: Flag | None) -> bool:
-    """Returns whether the word is the value of a flag such as --api-key. Read as a flag, `-abc` would be printed."""
+    """Returns whether the word is the value of a flag such as --api-key, even though it looks like a flag.
+
+    A key such as `-abc` that was read as a flag would be printed in a note.
+    """
     if not open_flag or open_flag.values:
         return False
     return is_secret_name(open_flag.name) and not word.startswith("--")
@@ -141,7 +147,7 @@ def to_flag_text(data: Any) -> str:
 
 
 def flatten(flag: Flag) -> Iterator[Flag]:
-    """Yields a flag for each entry of a JSON object: `--a '{"b": 1}'` becomes `--a.b 1`, which vLLM takes too.
+    """Yields a flag for each non-null entry of a JSON object, at any depth: `--a '{"b": 1}'` becomes `--a.b 1`.
 
     A flag with any other value is yielded itself, with that value as its `data`.
     """

@@ -26,7 +26,7 @@ class InputScript:
     """A shell script, a Compose file or a Kubernetes manifest."""
 
     text: str
-    name: str = ""  # for notes, and needed only to tell several scripts apart
+    name: str = ""  # the name that notes give the script, needed only to tell several scripts apart
     path: Path | None = None
 
 
@@ -54,7 +54,10 @@ class _ScriptRun:
 
 
 def import_scripts(scripts: Sequence[InputScript]) -> ImportResult:
-    """Returns the recipe for the scripts, which are read in order. Raises Refused if they have nothing to import."""
+    """Returns the recipe for the scripts, which are read in order, with the notes on that recipe.
+
+    Raises Refused if a script is invalid or too complex, or if no script has a command to import.
+    """
     shell = Shell()
     unread_notes = []
     for script in scripts:
@@ -88,7 +91,7 @@ def import_scripts(scripts: Sequence[InputScript]) -> ImportResult:
 
 
 def _read_shell_script(script: InputScript, shell: Shell) -> list[str]:
-    """Adds a script's commands to the shell's. Returns notes on what else the script holds."""
+    """Adds a script's commands to the shell's. Returns a note if the script has #SBATCH lines, or else []."""
     roots = [Path()]
     if script.path:
         roots.append(script.path.parent)
@@ -99,7 +102,10 @@ def _read_shell_script(script: InputScript, shell: Shell) -> list[str]:
 
 
 def _read_manifest(script: InputScript, shell: Shell) -> list[str]:
-    """Adds the commands of a manifest's containers to the shell's. Returns notes on what else the containers hold."""
+    """Adds the commands of a manifest's containers to the shell's, and returns notes on what is left out.
+
+    A container that starts no known program adds only a note. Raises Refused if the manifest is invalid.
+    """
     roots = [script.path.parent if script.path else Path()]
     try:
         containers = manifests.read_containers(script.text, shell, roots)
@@ -141,7 +147,10 @@ def _nothing_to_import(unread_notes: Sequence[str]) -> Problem:
 
 
 def _import_run(commands: Sequence[Command]) -> _ScriptRun:
-    """Returns the settings for the last engine of one run of the script. The run's other engines are only checked."""
+    """Returns the steps, settings and notes of one run of the script.
+
+    The settings are for the run's last engine, with its mismatches fixed. Other engines are only checked.
+    """
     steps = _read_steps(commands)  # read again, since each run adds its own links and notes to its steps
     selection.link_steps(steps)
     engine_steps = selection.steps_of_last_engine(steps)
@@ -181,7 +190,7 @@ def _apply_fix(mismatch: Mismatch, settings: SettingValues) -> None:
 
 
 def _common_settings(runs: Sequence[_ScriptRun]) -> tuple[SettingValues, list[str]]:
-    """Returns the settings, with None for each on which the possible runs differ, and a note that lists those."""
+    """Returns the settings, with None for each on which the runs differ, and a list of at most one note on those."""
     settings: SettingValues = {}
     differing = []
     for key in dict.fromkeys(key for run in runs for key in run.settings):

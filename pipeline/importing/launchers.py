@@ -15,7 +15,10 @@ _RELEVANT_VARIABLE_PREFIXES = ("CUDA_", "NCCL_", "HF_", "HUGGING", "VLLM_", "TLL
 
 
 def read_launcher(step: ScriptStep, wrapper_words: Sequence[str]) -> None:
-    """Records how many ranks of the step's program are started, and which launcher options the recipe lacks."""
+    """Records in the step how many ranks are started, and which container and launcher options the recipe lacks.
+
+    The count is kept only for a program that runs as a rank. For any other, the launcher's -n is left out too.
+    """
     names = [wrappers.base_name(word) for word in wrapper_words]
     if any(name in wrappers.CONTAINER_TOOLS for name in names):
         advice = "Run `pipeline` in the container, or change the recipe's paths and port to this machine's."
@@ -25,10 +28,10 @@ def read_launcher(step: ScriptStep, wrapper_words: Sequence[str]) -> None:
     if launcher_positions:
         ranks, why_unknown = _read_launcher_flags(step, wrapper_words[launcher_positions[-1] :])
     elif "…" in names:  # an unknown word may be a launcher
-        ranks = FlagValue(None, "", step.name, step.place)
+        ranks = FlagValue(value=None, shown="", program=step.name, place=step.place)
         why_unknown = unknown.reason(wrapper_words[names.index("…")])
     else:
-        ranks = FlagValue(1, "with no mpirun -n", step.name, step.place)
+        ranks = FlagValue(value=1, shown="with no mpirun -n", program=step.name, place=step.place)
         why_unknown = ""
 
     serves_as_rank = step.program is programs.TRTLLM_SERVE and "trtllm-llmapi-launch" in names
@@ -41,7 +44,10 @@ def read_launcher(step: ScriptStep, wrapper_words: Sequence[str]) -> None:
 
 
 def _read_launcher_flags(step: ScriptStep, words: Sequence[str]) -> tuple[FlagValue, str]:
-    """Returns the rank count in a launcher's command, and the reason to give if that count is unknown."""
+    """Returns the rank count in a launcher's command, and the reason to give if that count is unknown.
+
+    Records the launcher's other flags in the step as left out.
+    """
     launcher = wrappers.base_name(words[0])
     arguments = []
     for word in words[1:]:
@@ -49,7 +55,7 @@ def _read_launcher_flags(step: ScriptStep, words: Sequence[str]) -> tuple[FlagVa
             break
         arguments.append(re.sub(r"^(-[nN])(\d+)$", r"\1=\2", word))  # -n2 means -n=2
 
-    ranks = FlagValue(None, "", launcher, step.place)
+    ranks = FlagValue(value=None, shown="", program=launcher, place=step.place)
     why_unknown = f"{launcher} has no -n"
     flags, _ = parse_arguments(arguments, known_names=())
     for flag in flags:
@@ -65,7 +71,10 @@ def _read_launcher_flags(step: ScriptStep, words: Sequence[str]) -> tuple[FlagVa
 
 
 def read_environment(step: ScriptStep, wrapper_words: Sequence[str]) -> None:
-    """Records the environment variables that affect the step's program, and how many GPUs the program can see."""
+    """Records the names of the variables that affect the step's program, and how many GPUs the program can see.
+
+    The GPUs are counted only if CUDA_VISIBLE_DEVICES lists their numbers and the ranks are on one host.
+    """
     environment = wrappers.environment(wrapper_words, step.command.environment)
     step.environment = [name for name in environment if name.startswith(_RELEVANT_VARIABLE_PREFIXES)]
 

@@ -17,7 +17,7 @@ _ROUTINE_COMMANDS = """
 
 
 def flag_notes(steps: Sequence[ScriptStep]) -> Iterator[str]:
-    """Yields a note for each step's left-out flags that share a reason, and then one on the steps' environment."""
+    """Yields a note for each step and reason, listing the flags left out, and then any note on the environment."""
     for step in steps:
         flags_by_reason = defaultdict(list)
         for flag, reason in step.left_out:
@@ -41,7 +41,10 @@ def fallback_notes(steps: Sequence[ScriptStep], started_steps: Sequence[ScriptSt
 
 
 def other_command_notes(commands: Sequence[Command]) -> Iterator[str]:
-    """Yields notes on commands that start no known program. They quote no argument, since one may be a secret."""
+    """Yields notes on commands that start no known program, except routine ones such as `cd` and `echo`.
+
+    The notes quote no argument, since one may be a secret.
+    """
     first_places: dict[str, str] = {}
     for command in commands:
         program = command.words[0]

@@ -29,9 +29,9 @@ class Container:
 
     image: str
     line: int
-    entrypoint: list[str] | None  # None keeps the image's own
+    entrypoint: list[str] | None  # None keeps the image's own entrypoint
     arguments: list[str]
-    options: list[str]  # of `docker run`
+    options: list[str]  # the options of `docker run`, such as -e and -v
     left_out: list[str]  # notes on what the command does not express
 
     @property
@@ -42,7 +42,7 @@ class Container:
 
 
 def is_yaml(text: str, path: Path | None) -> bool:
-    """Returns whether an input is YAML rather than a shell script, judging by its suffix or its first line."""
+    """Returns whether an input is YAML rather than a shell script, by its suffix or its first line after comments."""
     if path and path.suffix in (".yaml", ".yml"):
         return True
     return bool(_YAML_START.match(text))
@@ -51,7 +51,7 @@ def is_yaml(text: str, path: Path | None) -> bool:
 def read_containers(text: str, shell: Shell, roots: Sequence[Path]) -> list[Container]:
     """Returns the file's containers in order, and gives the shell the files that its ConfigMaps hold.
 
-    Raises ValueError, with a message that follows the file's name, if the file is invalid or has no container.
+    Raises ValueError if the file is invalid or has no container. The caller puts the file's name before the message.
     """
     if _HELM_ACTION.search(text) and "apiVersion" in text and ".Values" in text:
         raise ValueError("is a Helm template. Import what `helm template` prints")
@@ -142,7 +142,7 @@ class _ComposeReader:
 
 
 def _find_config_maps(mappings: Sequence[MappingWithLine]) -> ConfigMaps:
-    """Returns the ConfigMaps among a manifest's documents."""
+    """Returns the data of each ConfigMap among a manifest's documents, by the ConfigMap's name."""
     config_maps = {}
     for document in mappings:
         if document.get("kind") == "ConfigMap":
@@ -202,7 +202,7 @@ def _read_pod_words(spec: MappingWithLine, key: str, environment: Mapping[str, s
 
 
 def _read_env_value(name: str, variable: Mapping[str, Any], config_maps: ConfigMaps) -> str:
-    """Returns the value of an `env` entry, which is unknown unless the entry or a ConfigMap in the file holds it."""
+    """Returns the value of an `env` entry, or an unknown marker if only the cluster has the value."""
     if "valueFrom" not in variable:
         return _as_text(variable.get("value") or "")
     reference = _as_mapping(_as_mapping(variable["valueFrom"]).get("configMapKeyRef"))
@@ -214,7 +214,7 @@ def _read_env_value(name: str, variable: Mapping[str, Any], config_maps: ConfigM
 
 
 def _expand_references(text: str, environment: Mapping[str, str]) -> str:
-    """Returns the text with Kubernetes' `$(NAME)` and `$$` expanded."""
+    """Returns the text with Kubernetes' `$(NAME)` and `$$` expanded. A secret or unset NAME becomes unknown."""
 
     def expand(match: re.Match[str]) -> str:
         name = match[1]
@@ -230,7 +230,7 @@ def _expand_references(text: str, environment: Mapping[str, str]) -> str:
 
 
 def _replica_notes(spec: Mapping[str, Any]) -> list[str]:
-    """Returns a note if `spec` asks for several replicas."""
+    """Returns one note if `spec` asks for several replicas, or else an empty list."""
     replicas = str(spec.get("replicas", ""))
     if not replicas.isdecimal() or replicas in ("0", "1"):
         return []
@@ -238,7 +238,10 @@ def _replica_notes(spec: Mapping[str, Any]) -> list[str]:
 
 
 def _split_words(text: str, line: int) -> list[str]:
-    """Returns the words of a command that is written as one string, in the container at `line`."""
+    """Returns the words of a command that is written as one string.
+
+    Raises ValueError, naming the container's `line`, if a quote is never closed.
+    """
     parsable_text, restore_unknowns = unknown.with_placeholders(text)
     try:
         words = shlex.split(parsable_text.replace("\\\n", ""))
@@ -253,7 +256,7 @@ def _as_mapping(value: Any) -> Mapping[str, Any]:
 
 
 def _as_list(value: Any) -> list[Any]:
-    """Returns the value as a list. These formats often let a single item stand for a list of one."""
+    """Returns the value as a list, which is empty for None. These formats often let an item stand for a list of one."""
     if value is None:
         return []
     return value if isinstance(value, list) else [value]

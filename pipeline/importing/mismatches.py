@@ -10,7 +10,7 @@ from pipeline.importing.flags import FLOAT_DTYPES
 from pipeline.importing.steps import FlagValue, ScriptStep
 from pipeline.text import MIB, pluralize
 
-_MAX_LINE_CHARACTERS = 64 * MIB  # of a prompt file
+_MAX_LINE_CHARACTERS = 64 * MIB  # the most that is read of a prompt file at a time
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def find_mismatches(step: ScriptStep) -> Iterator[Mismatch]:
 
 
 def _engine_ranks(step: ScriptStep) -> _EngineRanks | None:
-    """Returns tp × pp of the step's engine, or None if either is not a known number."""
+    """Returns tp × pp of the step's engine, with the flags that set them, or None if either is not a known number."""
     tp = _engine_number(step, "parallel.tp")
     pp = _engine_number(step, "parallel.pp")
     if not tp or not pp:
@@ -55,7 +55,7 @@ def _engine_ranks(step: ScriptStep) -> _EngineRanks | None:
 
 
 def _engine_number(step: ScriptStep, key: str) -> FlagValue | None:
-    """Returns the flag that gives `key` for the step's engine, or None if its value is unknown or is `auto`."""
+    """Returns the flag or default that gives `key` for the step's engine, or None unless its value is an integer."""
     flag = step.engine_value(key)
     if flag and isinstance(flag.value, int):
         return flag
@@ -148,7 +148,10 @@ def _check_beam_width(step: ScriptStep) -> Iterator[Mismatch]:
 
 
 def _explicit_input_limit(step: ScriptStep) -> FlagValue | None:
-    """Returns the engine's --max_input_len unless that is a default, which limits nothing in trtllm-build."""
+    """Returns the engine's --max_input_len, or None unless a command gives it as a number.
+
+    A default does not count, since it limits nothing in trtllm-build.
+    """
     max_input = _engine_number(step, "limits.max_input_len")
     if max_input and max_input.text:
         return max_input

@@ -6,7 +6,7 @@ from typing import Literal
 
 from pipeline.config.synonyms import BUILDER_OPTIONS
 
-# The keys of flags that map to no single setting. Messages may quote them.
+# The keys, in ScriptStep.given, of flags that map to no single setting. They are phrases, since messages quote them.
 INPUT_DIR = "The input folder"
 OUTPUT_DIR = "The output folder"
 WORLD_SIZE = "The world size"  # the ranks that an engine is built for
@@ -14,11 +14,11 @@ STARTED_RANKS = "The number of started ranks"
 VISIBLE_GPUS = "The number of visible GPUs"
 MAX_OUTPUT_LEN = "The output limit"
 MAX_NUM_TOKENS = "The token budget"
-TRUNCATION_LENGTH = "The truncation length"  # of prompts
+TRUNCATION_LENGTH = "The truncation length"  # the length that prompts are cut to
 USE_WEIGHT_ONLY = "The weight-only switch"
 ATTENTION_DTYPE = "The attention plugin's dtype"
 TRTLLM_FLOW = "The TensorRT-LLM backend"
-MULTI_MODEL = "The multi-model switch"  # with it, Triton starts the ranks itself
+MULTI_MODEL = "The multi-model switch"  # the switch that makes Triton start the ranks itself
 CONFIG_FILE = "The config file"
 GENERATION_CONFIG = "The generation config"
 SPECULATION_METHOD = "The speculation method"
@@ -36,7 +36,7 @@ KV_MEMORY_FRACTION = f"{OPTIONS_PREFIX}kv_cache_config.free_gpu_memory_fraction"
 # TensorRT-LLM either builds an engine, or runs the published model on PyTorch.
 ENGINE_FLOW = {"backend.name": "trtllm"}
 TORCH_FLOW = {"backend.name": "trtllm_torch"}
-ENGINE_FLOW_NAMES = ("tensorrt", "trt")  # as values of trtllm-serve --backend
+ENGINE_FLOW_NAMES = ("tensorrt", "trt")  # the values of trtllm-serve --backend that mean a built engine
 
 # The subcommands of trtllm-serve that serve no language model by themselves.
 TRTLLM_SERVE_OTHER_COMMANDS = ("disaggregated", "disaggregated_mpi_worker", "mm_embedding_serve")
@@ -52,7 +52,7 @@ PLANNED_LLM_ARGUMENTS = {
     "gather_generation_logits",
 }
 
-VLLM_IMAGE = "vllm-openai"  # also the start of its variants' names, such as vllm-openai-cpu
+VLLM_IMAGE = "vllm-openai"  # the image's name, and the start of its variants' names, such as vllm-openai-cpu
 # The keys of generation_config.json that vLLM reads.
 VLLM_GENERATION_KEYS = (
     "temperature",
@@ -73,16 +73,17 @@ class Program:
 
     names: tuple[str, ...]  # the words that start its command, without a script's folder
     stage: Literal["convert", "build", "run"]
-    standard_flags: str  # separated by spaces. Each means what config.synonyms says
+    standard_flags: str  # the flags that config.synonyms maps to settings, separated by spaces
     special_flags: Mapping[str, str] = field(default_factory=dict)  # the other flags, each with its key
-    json_flags: Mapping[str, str] = field(default_factory=dict)  # those that take a JSON object, with their long names
+    json_flags: Mapping[str, str] = field(default_factory=dict)  # the long name of each flag that takes a JSON object
     operands: tuple[str, ...] = ()  # the flag that each positional argument stands for
-    # A flag and its default value by key. Only the defaults that mismatches.py needs are listed.
+    # A flag's spelling and its default value, by key. Only the defaults that mismatches.py needs are listed.
     defaults: Mapping[str, tuple[str, object]] = field(default_factory=dict)
+    # The settings that follow from using this program, whatever its flags.
     implied_settings: Mapping[str, object] = field(default_factory=lambda: ENGINE_FLOW)
     is_server: bool = False
-    runs_as_rank: bool = False  # it loads the engine, so a launcher must start it once for each rank
-    has_generic_name: bool = False  # an unrelated script may have the same name
+    runs_as_rank: bool = False  # True if the program loads the engine, and so must be started once for each rank
+    has_generic_name: bool = False  # True if an unrelated script may have the same name
 
     @property
     def usual_name(self) -> str:

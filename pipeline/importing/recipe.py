@@ -16,7 +16,10 @@ _PRESET_BY_VARIANT = {"v1_13b": "baichuan13b", "chatglm2": "chatglm2"}
 
 
 def format_recipe(settings: SettingValues) -> str:
-    """Returns the recipe's YAML. A comment on the first line lists the settings whose values are unknown."""
+    """Returns the recipe's YAML, with a model preset in place of model.source where one matches.
+
+    A comment on the first line lists the settings whose values are unknown. The required ones are written as ???.
+    """
     preset = find_model_preset(settings)
     missing = [key for key, value in settings.items() if value is None]
     if not preset and not has_model(settings):
@@ -44,7 +47,11 @@ def has_model(settings: SettingValues) -> bool:
 
 
 def find_model_preset(settings: SettingValues) -> str | None:
-    """Returns the name of our preset for the model, or None. A preset has the model's shape, so it plans offline."""
+    """Returns the name of our preset for model.source, or for model.variant if there is no source.
+
+    Returns None if no preset matches, or if the source has a revision. A preset has the model's shape, so it plans
+    offline.
+    """
     if "model.source" not in settings:
         return _PRESET_BY_VARIANT.get(settings.get("model.variant", ""))
     if "model.revision" in settings:

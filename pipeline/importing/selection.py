@@ -12,7 +12,11 @@ MAX_CONDITIONAL_COMMANDS = 64
 
 
 def possible_runs(commands: Sequence[Command]) -> list[list[Command]]:
-    """Returns the commands that a run of the script starts if none fails. Unknown conditions give several lists."""
+    """Returns, for each way that the script may go, the commands that it starts if none fails.
+
+    Every command but a fallback is in some run, though not every combination is. Raises Refused if more than
+    MAX_CONDITIONAL_COMMANDS depend on a condition.
+    """
     conditional = [command for command in commands if command.branches or command.earlier_exits]
     if len(conditional) > MAX_CONDITIONAL_COMMANDS:
         cause = f"More than {MAX_CONDITIONAL_COMMANDS} of the script's commands depend on a condition"
@@ -56,7 +60,11 @@ def _reads_checkpoint_or_engine(step: ScriptStep) -> bool:
 
 
 def _link_trtllm_serve(step: ScriptStep, earlier: Sequence[ScriptStep]) -> None:
-    """Links trtllm-serve, whose operand is an engine only if an earlier step wrote or read that folder."""
+    """Decides whether trtllm-serve's operand is an engine or a published model.
+
+    Sets `producer` if an earlier build wrote that folder. If an earlier step only read it, moves the operand from
+    model.source to INPUT_DIR.
+    """
     folder = _folder(step, "model.source")
     if not folder:
         return
@@ -66,7 +74,10 @@ def _link_trtllm_serve(step: ScriptStep, earlier: Sequence[ScriptStep]) -> None:
 
 
 def _find_producer(step: ScriptStep, earlier: Sequence[ScriptStep]) -> ScriptStep | None:
-    """Returns the step that wrote this step's input folder, or else the latest that could have: folders get copied."""
+    """Returns the step that wrote this step's input folder, or None if no earlier step is of the right stage.
+
+    Folders get copied, so with no match the latest step of that stage counts. If their folders differ, adds a note.
+    """
     producing_stage = "build" if step.program.stage == "run" else "convert"
     candidates = [each for each in earlier if each.program.stage == producing_stage]
     folder = _folder(step, programs.INPUT_DIR)
@@ -99,7 +110,7 @@ def _last_writer(folder: str | None, steps: Sequence[ScriptStep]) -> ScriptStep 
 
 
 def _folder(step: ScriptStep, key: str) -> str | None:
-    """Returns the normalized path that the step gives for `key`, or None."""
+    """Returns the normalized path that the step gives for `key`, or None if the step has no such flag."""
     if key not in step.given:
         return None
     return posixpath.normpath(step.given[key].text)
@@ -124,9 +135,10 @@ def steps_of_last_engine(steps: Sequence[ScriptStep]) -> list[ScriptStep]:
 
 
 def superseded_steps(steps: Sequence[ScriptStep]) -> dict[ScriptStep, ScriptStep]:
-    """Returns the uses of one engine that the recipe is not for, each with the use that the recipe is for.
+    """Returns a map from each run or server that the recipe is not for, to the one that the recipe is for.
 
-    A recipe holds one prompt and one way of sampling. A run beside a server is assumed to be a smoke test.
+    A recipe holds one prompt and one way of sampling, so it is for the last server, or else the last run.py, or else
+    the last use. A run beside a server is assumed to be a smoke test.
     """
     uses = [step for step in steps if step.program.stage == "run"]
     if not uses:
@@ -140,7 +152,7 @@ def superseded_steps(steps: Sequence[ScriptStep]) -> dict[ScriptStep, ScriptStep
 
 
 def conditional_last_step_notes(steps: Sequence[ScriptStep]) -> list[str]:
-    """Returns a note if the last step replaces an earlier one, but starts only under an unknown condition."""
+    """Returns one note if the last step replaces an earlier one but runs only under a condition, or else []."""
     *earlier, last = steps
     commands = {step.command for step in steps}
     # A branch that only needs an imported command to succeed is always taken.

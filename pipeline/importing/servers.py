@@ -23,7 +23,10 @@ _DRAFT_HEAD_NAME = re.compile(r"eagle|medusa|mtp|dflash|speculator|accelerator",
 
 
 def apply_server_rules(step: ScriptStep, settings: SettingValues) -> None:
-    """Applies the rules of `vllm serve` or `trtllm-serve`. The settings of any other program stay as they are."""
+    """Changes `settings` by the rules of `vllm serve` or `trtllm-serve`, and adds notes to the step.
+
+    Does nothing for any other program.
+    """
     if step.program is programs.VLLM:
         _apply_vllm_kv_blocks(step, settings)
         _apply_default_sampling(step, settings)
@@ -46,7 +49,7 @@ def _serves_built_engine(step: ScriptStep) -> bool:
 
 
 def _apply_vllm_kv_blocks(step: ScriptStep, settings: SettingValues) -> None:
-    """Converts vLLM's number of KV cache blocks into tokens."""
+    """Sets limits.kv_cache_tokens from vLLM's number of KV cache blocks. A block size alone is left out."""
     num_blocks = step.given.get(programs.NUM_KV_BLOCKS)
     block_size = step.given.get(programs.KV_BLOCK_SIZE)
     if num_blocks:
@@ -69,7 +72,11 @@ def _apply_trtllm_kv_tokens(step: ScriptStep, settings: SettingValues) -> None:
 
 
 def _apply_trtllm_flow(step: ScriptStep, settings: SettingValues) -> None:
-    """Sets the backend for trtllm-serve, which runs either a built engine or the published model on PyTorch."""
+    """Adjusts the settings for whether trtllm-serve runs a built engine, or the published model on PyTorch.
+
+    An engine gets backend=trtllm and loses the backend options. On PyTorch, the beam width becomes
+    generation.num_beams.
+    """
     if step.producer:  # the operand is the engine, not the model
         settings.pop("model.source", None)
 
@@ -90,7 +97,7 @@ def _apply_trtllm_flow(step: ScriptStep, settings: SettingValues) -> None:
 
 
 def _apply_default_sampling(step: ScriptStep, settings: SettingValues) -> None:
-    """Sets how the server samples for a request that does not say.
+    """Sets how the server samples for a request that does not say, and notes how the recipe differs.
 
     vLLM reads the model's generation_config.json unless it is told not to, and trtllm-serve only if it is told to.
     """
@@ -119,7 +126,10 @@ def _apply_default_sampling(step: ScriptStep, settings: SettingValues) -> None:
 
 
 def _apply_context_length(step: ScriptStep, settings: SettingValues) -> None:
-    """Notes how the recipe's context and KV cache differ from the server's. Drops a batch size that cannot fit."""
+    """Notes how the recipe's context and KV cache differ from the server's.
+
+    Drops limits.max_batch_size if each sequence would reserve the model's whole context.
+    """
     has_paged_kv_cache = _KV_CACHE_TOKENS in settings
     if _MAX_SEQ_LEN not in settings:
         step.differences.append(
@@ -187,7 +197,10 @@ def _apply_speculation(step: ScriptStep, settings: SettingValues) -> None:
 
 
 def _apply_quantization(step: ScriptStep, settings: SettingValues) -> None:
-    """Leaves --quantization to the user, since its effect depends on how the model is published."""
+    """Adds a note on --quantization, whose effect depends on how the model is published.
+
+    For fp8, dtype.weights becomes unknown, for the user to set. Any other method is left out.
+    """
     method = step.known_value(programs.QUANTIZATION)
     if not method:
         return

@@ -13,7 +13,10 @@ from pipeline.importing.steps import ScriptStep, SettingValues
 
 
 def merge_settings(steps: Sequence[ScriptStep]) -> SettingValues:
-    """Returns the settings that one engine's steps give. Each step records which of its flags are left out."""
+    """Returns the settings that one engine's steps give, with the adapter and the backend that they call for.
+
+    Adds notes to each step, such as on which of its flags are left out.
+    """
     superseded = superseded_steps(steps)
     followed = [step for step in steps if step not in superseded]
     settings: SettingValues = {}
@@ -45,10 +48,14 @@ def _direct_settings(step: ScriptStep) -> SettingValues:
 def _merge_step(
     step: ScriptStep, step_settings: SettingValues, settings: SettingValues, set_by: dict[str, ScriptStep]
 ) -> None:
-    """Adds a step's settings to `settings`. In a conflict, an earlier conversion or build wins, or else this step."""
+    """Adds a step's settings to `settings`, and records the step in `set_by`.
+
+    In a conflict an earlier conversion or build wins, and an earlier run loses. The losing flag is noted as left out.
+    """
     for key, value in step_settings.items():
         earlier = set_by.get(key)
-        if earlier and key in earlier.given and key in step.given and settings[key] not in (None, value):
+        differs = settings.get(key) not in (None, value)
+        if earlier and differs and key in earlier.given and key in step.given:
             if earlier.program.stage != "run":
                 step.leave_out(step.given[key].shown, f"The recipe follows {earlier.given[key]}.")
                 continue
@@ -58,7 +65,10 @@ def _merge_step(
 
 
 def _merge_superseded_step(step: ScriptStep, chosen: ScriptStep, settings: SettingValues) -> None:
-    """Takes only the engine and its tokenizer from a step that `chosen` supersedes, and leaves the rest out."""
+    """Takes only the engine and the tokenizer from a step that `chosen` supersedes, where `settings` lacks them.
+
+    The step's flags that differ from `settings` are noted as left out.
+    """
     if "model.tokenizer" in step.given:
         settings.setdefault("model.tokenizer", step.given["model.tokenizer"].value)
     if programs.INPUT_DIR in step.given and not step.producer:

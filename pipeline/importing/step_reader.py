@@ -62,7 +62,7 @@ def read_step(command: Command) -> ScriptStep | None:
 
 
 def _find_program(words: Sequence[str]) -> _ProgramCall | None:
-    """Returns the first known program that the words start, or None."""
+    """Returns the words split around the first known program that they start, or None if they start none."""
     for position in wrappers.program_positions(words):
         first = re.sub(r"[:@].*", "", wrappers.base_name(words[position]))  # without an image's tag or digest
         following = list(words[position + 1 : position + 3])  # a program's name has up to three words
@@ -87,7 +87,10 @@ def _parse_substitutions(arguments: Sequence[str]) -> list[Flag]:
 
 
 def _is_importable(call: _ProgramCall, flags: Sequence[Flag], operands: Sequence[str]) -> bool:
-    """Returns False for a request for help, an unrelated script of the same name, or a subcommand with no model."""
+    """Returns whether the call works on a model.
+
+    A request for help does not, nor an unrelated script of the same name, nor trtllm-serve's other subcommands.
+    """
     if any(_HELP_OR_VERSION.fullmatch(word) for word in call.arguments):
         return False
     if call.program.has_generic_name:
@@ -100,7 +103,7 @@ def _is_importable(call: _ProgramCall, flags: Sequence[Flag], operands: Sequence
 def _read_operands(step: ScriptStep, flags: Sequence[Flag], operands: Sequence[str]) -> tuple[list[Flag], bool]:
     """Returns the flags that the operands stand for, and whether the other operands may hide more flags.
 
-    The notes quote no operand, since one may be a secret.
+    Adds notes on those other operands to the step. The notes quote no operand, since one may be a secret.
     """
     unsplit = [word for word in operands if word.lstrip().startswith("-") and re.search(r"\s", word)]
     if unsplit:
@@ -114,7 +117,7 @@ def _read_operands(step: ScriptStep, flags: Sequence[Flag], operands: Sequence[s
     operand_flags = []
     for name in step.program.operands:
         if remaining and name not in flag_names:
-            operand_flags.append(Flag("", name, [remaining.pop(0)]))
+            operand_flags.append(Flag(spelling="", name=name, values=[remaining.pop(0)]))
 
     unknown_words = [word for word in remaining if unknown.is_in(word)]
     for word in unknown_words:
@@ -134,10 +137,10 @@ def _recover_model(step: ScriptStep, flags: Sequence[Flag]) -> None:
     if len(candidates) == 1 and not step.unknown:
         (switch,) = candidates
         step.unknown.append(f"{step} has no other model, so {switch.spelling} is read as a switch before the model.")
-        record_value(step, "model.source", Flag("", "model", switch.values))
+        record_value(step, "model.source", Flag(spelling="", name="model", values=switch.values))
     else:
         step.unknown.append(f"{step} names no model.")
-        step.given["model.source"] = FlagValue(None, "MODEL", step.name, step.place)
+        step.given["model.source"] = FlagValue(value=None, shown="MODEL", program=step.name, place=step.place)
 
 
 def _may_hold_model(flag: Flag, program: Program) -> bool:
@@ -150,7 +153,10 @@ def _may_hold_model(flag: Flag, program: Program) -> bool:
 
 
 def _infer_tp_from_world_size(step: ScriptStep) -> None:
-    """Takes --world_size for tp where it stands alone, as in scripts from before pipeline parallelism."""
+    """Sets the step's tp from --world_size if it gives neither tp nor pp, as before pipeline parallelism existed.
+
+    optimum-nvidia's examples are left as they are.
+    """
     if step.program is programs.OPTIMUM_EXAMPLE or "parallel.tp" in step.given or "parallel.pp" in step.given:
         return
     if programs.WORLD_SIZE in step.given:

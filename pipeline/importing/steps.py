@@ -16,9 +16,9 @@ class FlagValue:
 
     value: Any  # None if the value is unknown or unusable
     shown: str  # the flag as notes quote it, such as "--tp_size 2"
-    program: str
-    place: str
-    text: str = ""  # the value as the program receives it. Empty for a default
+    program: str  # the name of the program or launcher that takes the flag
+    place: str  # a line of the script, or the name of a config file
+    text: str = ""  # the flag's first value as the program receives it. Empty for a default
 
     def __str__(self) -> str:
         return f"{self.program} {self.shown} ({self.place})"
@@ -69,7 +69,10 @@ class ScriptStep:
         return None
 
     def engine_value(self, key: str) -> FlagValue | None:
-        """Returns `known_value` of the first step in the chain that defines `key`, which fixes it for the engine."""
+        """Returns the engine's flag or default for `key`, which is that of the first step in `chain` to have one.
+
+        Returns None if no step has one, or if that step's value is unknown.
+        """
         for step in self.chain:
             if step.defines(key):
                 return step.known_value(key)

@@ -23,7 +23,10 @@ _COUNT_KEYS = (
 
 
 def parse_value(key: str, values: Sequence[str]) -> Any:
-    """Returns the value that a flag's words give `key`, which is a setting or one of the keys in programs.py."""
+    """Returns the value that a flag's words give `key`, which is a setting or one of the keys in programs.py.
+
+    Only a key in LIST_KEYS uses more than the first word. Raises ValueError, with a sentence, if the value is invalid.
+    """
     if key in LIST_KEYS:
         return _validate(key, list(values)) if key in KEYS else list(values)
 
@@ -41,19 +44,24 @@ def parse_value(key: str, values: Sequence[str]) -> Any:
 
 
 def _parse_count(text: str) -> int:
+    """Returns the whole number above 0 that the text spells, or raises ValueError."""
     if not re.fullmatch(r"[1-9]\d{0,17}", text):
         raise ValueError("The value is not a whole number above 0.")
     return int(text)
 
 
 def _parse_fraction(text: str) -> float:
+    """Returns the number that the text spells as 0.9 or .9, or raises ValueError."""
     if not re.fullmatch(r"0?\.\d+", text):
         raise ValueError("The value is not a fraction between 0 and 1.")
     return float(text)
 
 
 def _parse_backend_option(text: str) -> int | bool | str:
-    """Returns a number or a boolean if the text spells one, or else the text."""
+    """Returns a single word as an integer or a boolean if it spells one, or else as text.
+
+    Raises ValueError for anything but a single word.
+    """
     if not re.fullmatch(r"\w{1,40}", text, re.ASCII):
         raise ValueError("The value is not a whole number or a single word.")
     if text.isdigit():
@@ -64,7 +72,10 @@ def _parse_backend_option(text: str) -> int | bool | str:
 
 
 def _parse_setting(key: str, text: str) -> Any:
-    """Returns the value of one of our settings, allowing for upstream's values that the setting itself refuses."""
+    """Returns the value of one of our settings, or raises ValueError.
+
+    A few values that only upstream takes are translated. top_p=0 is returned as it is, though our setting refuses it.
+    """
     if key == "model.weights" and text != "random":
         return "pretrained"  # every other --load-format loads the published weights
     if key == "generation.top_p" and re.fullmatch(r"0(\.0*)?", text):
@@ -87,7 +98,7 @@ def _parse_setting(key: str, text: str) -> Any:
 
 
 def _validate(key: str, value: str | list[str]) -> Any:
-    """Returns the value as the setting's own validation converts it."""
+    """Returns the value as the setting's own validation converts it. Raises ValueError with the first problem."""
     try:
         return validate_setting(key, value)
     except Refused as refusal:

@@ -19,12 +19,13 @@ _OTHER_WRAPPERS = """
     trtllm-llmapi-launch
 """.split()  # noqa: SIM905
 _WRAPPERS = {*LAUNCHERS, *CONTAINER_TOOLS, *_SHELLS, *_OTHER_WRAPPERS}
-# These take a program's name as an argument, without starting the program.
+# Commands that take a program's name as an argument, without starting the program.
 _NON_WRAPPERS = {"which", "pkill", "pgrep", "killall", "grep", "echo", "ls", "rm", "cp", "cat", "chmod", "pip", "pip3"}
 _SCRIPT_SUFFIXES = (".py", ".sh")
 
 _CONTAINER_START_COMMANDS = {"run", "exec", "create", "start"}
 _DOCKER_TOOLS = ("docker", "podman")
+# The options of `docker run` that take no value.
 _DOCKER_SWITCH = re.compile(
     r"-[ditPq]+|--(rm|detach|interactive|tty|init|privileged|read-only|quiet|publish-all|no-healthcheck|sig-proxy"
     r"|oom-kill-disable)"
@@ -38,9 +39,9 @@ class InnerShell:
     """A shell that a command starts. With neither `text` nor `file`, the shell reads its standard input."""
 
     launchers: list[str]  # the words before the shell's script
-    text: str | None = None
-    file: str | None = None
-    arguments: list[str] = field(default_factory=list)
+    text: str | None = None  # the commands given on the command line, as after `bash -c`
+    file: str | None = None  # the base name of the script that the shell runs
+    arguments: list[str] = field(default_factory=list)  # the script's $1, $2 and so on
 
 
 def base_name(word: str) -> str:
@@ -55,7 +56,8 @@ def program_positions(words: Sequence[str]) -> Iterator[int]:
     """
     yield 0
     first = base_name(words[0])
-    if first not in _WRAPPERS and not re.fullmatch(r"python[\d.]*|…", first):
+    is_python_or_unknown = re.fullmatch(r"python[\d.]*|…", first)  # an unknown word may be any wrapper
+    if first not in _WRAPPERS and not is_python_or_unknown:
         return
     for position in range(1, len(words)):
         previous = words[position - 1]
@@ -63,18 +65,19 @@ def program_positions(words: Sequence[str]) -> Iterator[int]:
             return
         if previous in _DOCKER_VALUE_FLAGS and _has_docker(words[:position]):
             continue
-        if previous != "--name":
+        if previous != "--name":  # a container is often named after its program
             yield position
         if words[position].endswith(_SCRIPT_SUFFIXES):  # the rest are the script's own arguments
             return
 
 
 def _has_docker(words: Sequence[str]) -> bool:
+    """Returns whether `docker` or `podman` is among the words."""
     return any(word in _DOCKER_TOOLS for word in words)
 
 
 def _starts_no_program(word: str, arguments: Sequence[str]) -> bool:
-    """Returns whether the word is a command such as `which` or `docker pull`, whose arguments are only names."""
+    """Returns whether `word`, followed by `arguments`, only names programs, as `which` and `docker pull` do."""
     name = base_name(word)
     if name in CONTAINER_TOOLS:
         return _CONTAINER_START_COMMANDS.isdisjoint(arguments) and not unknown.is_in(arguments[0])
@@ -94,7 +97,10 @@ def values_of(words: Sequence[str], *flags: str) -> list[str]:
 
 
 def starts_an_image(wrapper_words: Sequence[str]) -> bool:
-    """Returns whether the next word may be an image, rather than the name of a running container or a folder."""
+    """Returns whether the words hold a container tool's `run` or `create`, so that the next word may be an image.
+
+    After another subcommand, such as `exec` or `build`, the next word is a running container or a folder.
+    """
     has_container_tool = any(base_name(word) in CONTAINER_TOOLS for word in wrapper_words)
     return has_container_tool and ("run" in wrapper_words or "create" in wrapper_words)
 
@@ -125,7 +131,10 @@ def with_entrypoint(words: list[str]) -> list[str]:
 
 
 def host_path(path: str, wrapper_words: Sequence[str]) -> str | None:
-    """Returns where a file that the wrapped program opens as `path` is on this machine, or None if it is elsewhere."""
+    """Returns where a file that the wrapped program opens as `path` is on this machine.
+
+    Returns None if the program runs on another host, or in a container that does not mount the file.
+    """
     names = {base_name(word) for word in wrapper_words}
     if "ssh" in names or "kubectl" in names:
         return None
@@ -149,7 +158,10 @@ def host_path(path: str, wrapper_words: Sequence[str]) -> str | None:
 
 
 def inner_shell(words: Sequence[str], known_scripts: Collection[str]) -> InnerShell | None:
-    """Returns the shell that the words start, or None. `known_scripts` names the scripts whose text we have."""
+    """Returns the shell that the words start. `known_scripts` has the base names of the scripts whose text we have.
+
+    Returns None if the words start no shell, or run a .sh or .py file that is not among `known_scripts`.
+    """
     shell = None
     for position in program_positions(words):
         name = base_name(words[position])
@@ -159,7 +171,7 @@ def inner_shell(words: Sequence[str], known_scripts: Collection[str]) -> InnerSh
             return InnerShell(before, file=name, arguments=after)
         if name.endswith(_SCRIPT_SUFFIXES):
             return None
-        # ssh runs a quoted last word as commands, unless that word is a flag's value.
+        # ssh runs a last word that holds spaces as commands, unless that word is a flag's value.
         if name == "ssh" and " " in words[-1] and not words[-2].startswith("-"):
             return InnerShell(list(words[:-1]), text=words[-1])
         if name in _SHELLS:
@@ -177,13 +189,16 @@ def _is_command_text_flag(word: str, shell: str) -> bool:
 
 
 def environment(wrapper_words: Sequence[str], outer: Mapping[str, str]) -> dict[str, str]:
-    """Returns the wrapped program's environment, given the shell's. Docker and ssh pass only what they are told to."""
+    """Returns the wrapped program's environment: the shell's, `outer`, with the variables that the wrappers set.
+
+    Docker, Podman and ssh pass on only the variables that their words name.
+    """
     is_isolated = any(base_name(word) in (*_DOCKER_TOOLS, "ssh") for word in wrapper_words)
     passed = {} if is_isolated else dict(outer)
     for previous, word in pairwise(wrapper_words):
         assignment = re.fullmatch(r"(?s)(?:--env=)?([A-Z_][A-Z\d_]*)=(.*)", word)
         if assignment:
             passed[assignment[1]] = assignment[2]
-        elif previous in ("-e", "--env", "-x") and word in outer:
+        elif previous in ("-e", "--env", "-x") and word in outer:  # `docker -e NAME` or `mpirun -x NAME` passes it on
             passed[word] = outer[word]
     return passed

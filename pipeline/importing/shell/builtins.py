@@ -12,7 +12,7 @@ from pipeline.importing.shell.state import FOLDER, ShellState
 from pipeline.importing.shell.variables import ARGUMENTS
 
 Status = bool | None  # whether a command succeeds, or None if only running it would tell
-Builtin = Callable[[ShellState, list[str], int], Status]  # takes the state, the command's words and its line
+Builtin = Callable[[ShellState, list[str], int], Status]  # a function of the state, the words and the line number
 
 _INTEGER_COMPARISONS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 
@@ -30,7 +30,7 @@ def negate(status: Status) -> Status:
 
 
 def _test(state: ShellState, words: list[str], line: int) -> Status:
-    """Returns the outcome of `test`, `[` or `[[`."""
+    """Returns the outcome of `test`, `[` or `[[`, or None if only running the script would tell."""
     name, *arguments = words
     if name == "[":
         arguments = arguments[:-1]
@@ -40,7 +40,7 @@ def _test(state: ShellState, words: list[str], line: int) -> Status:
 
 
 def _evaluate_test(arguments: Sequence[str], *, matches_patterns: bool) -> Status:
-    """Returns the outcome of a test of strings or integers. That of any other test, such as of a file, is unknown."""
+    """Returns the outcome of a test of strings or integers, or None for any other test, such as of a file."""
     match arguments:
         case ["!", *rest]:
             return negate(_evaluate_test(rest, matches_patterns=matches_patterns))
@@ -51,12 +51,12 @@ def _evaluate_test(arguments: Sequence[str], *, matches_patterns: bool) -> Statu
         case [left, "=" | "==" | "!=" as sign, right]:
             is_equal = fnmatchcase(left, right) if matches_patterns else left == right
             return not is_equal if sign == "!=" else is_equal
-        case [left, sign, right] if sign in _INTEGER_COMPARISONS and _is_integer(left) and _is_integer(right):
+        case [left, sign, right] if sign in _INTEGER_COMPARISONS and _is_unsigned(left) and _is_unsigned(right):
             return bool(_INTEGER_COMPARISONS[sign](int(left), int(right)))
     return None
 
 
-def _is_integer(text: str) -> bool:
+def _is_unsigned(text: str) -> bool:
     """Returns whether the text is a number with no sign that fits bash's 64 bits."""
     return bool(re.fullmatch(r"\d{1,18}", text))
 
@@ -83,7 +83,10 @@ def _export_all(state: ShellState, words: list[str], line: int) -> Status:
 
 
 def _change_folder(state: ShellState, words: list[str], line: int) -> Status:
-    """Simulates `cd`, `pushd` or `popd`. The command is recorded too, since the recipe's paths may need checking."""
+    """Simulates `cd`, `pushd` or `popd`. Without exactly one folder to go to, the working folder becomes unknown.
+
+    The command is recorded too, since the recipe's paths may need checking.
+    """
     state.record_command(words, line, {})
     if len(words) == 2 and words[1] != "-":
         state.variables.set(FOLDER, [posixpath.join(state.files().folder, words[1])])

@@ -9,8 +9,8 @@ from pipeline.importing.shell.files import ScriptFiles
 class ScriptBranch:
     """One outcome of an `if`, `case`, `&&` or `||` that only running the script would decide."""
 
-    decision_id: int  # shared by the branches of one decision
-    index: int
+    decision_id: int  # an id that the branches of one decision share
+    index: int  # the branch's position in its decision
     succeeded: "tuple[Command, ...]" = ()  # the commands whose success leads here
     failed: "tuple[Command, ...]" = ()  # the commands whose failure leads here
 
@@ -22,8 +22,8 @@ BranchPath = tuple[ScriptBranch, ...]  # nested branches, from the outermost
 class Command:
     """A command with its words expanded, and the state of the shell that starts it."""
 
-    words: list[str]  # with its launchers, even those around a `bash -c` that holds the command
-    place: str  # such as "line 3 of build.sh"
+    words: list[str]  # the launchers, even those around an enclosing `bash -c`, and then the command's own words
+    place: str  # where the command is, such as "line 3 of build.sh"
     environment: dict[str, str]
     files: ScriptFiles
     branches: BranchPath = ()  # the branches that the command is in

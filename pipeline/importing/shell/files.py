@@ -28,10 +28,13 @@ class ScriptFiles:
 
     written: Mapping[str, SourceText]  # what the script has written so far, by base name
     roots: Sequence[Path]  # the folders in which the script may have been started
-    folder: str = "."  # where `cd` has gone since
+    folder: str = "."  # the working folder after any `cd`, relative to a root
 
     def read(self, path: str, launchers: Sequence[str] = ()) -> SourceText | None:
-        """Returns the file that a program behind `launchers` opens as `path`, or None if it cannot be read here."""
+        """Returns the file that a program behind `launchers` opens as `path`, or None if it cannot be read here.
+
+        A file that the script wrote under the same base name wins over one on disk.
+        """
         host_path = wrappers.host_path(path, launchers)
         written = self.written.get(posixpath.basename(host_path or path))
         if written:
@@ -56,7 +59,7 @@ class ScriptFiles:
 def decode_script(data: bytes) -> str:
     """Returns a script's text with LF line ends.
 
-    Raises ValueError, with a message that follows the file's name, if the script is too large or is not text.
+    Raises ValueError if the script is too large or is not text. The caller puts the file's name before the message.
     """
     if len(data) > MAX_SCRIPT_BYTES:
         raise ValueError(f"is larger than {format_bytes(MAX_SCRIPT_BYTES)}. Give only the commands to import")
@@ -64,7 +67,7 @@ def decode_script(data: bytes) -> str:
 
 
 def parse_env_file(text: str) -> dict[str, str]:
-    """Returns the variables in a `.env` file. Unlike in a shell, a value runs to the end of its line."""
+    """Returns the variables in a `.env` file. Unlike in a shell, a value may hold spaces. One with `$` is unknown."""
     variables = {}
     for name, rest_of_line in re.findall(r"(?m)^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=[ \t]*(.*)$", text):
         quoted = re.match(r"""(["'])(.*?)\1""", rest_of_line)

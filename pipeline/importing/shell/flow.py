@@ -8,7 +8,7 @@ from pipeline.importing.shell import syntax
 from pipeline.importing.shell.command import BranchPath, Command, ScriptBranch
 from pipeline.importing.shell.variables import Variables
 
-Body = Callable[[], object]  # simulates the commands of one branch
+Body = Callable[[], object]  # a function that simulates the commands of one branch
 
 
 class ShellExit(Exception):
@@ -35,7 +35,10 @@ class ControlFlow:
 
     @contextmanager
     def catch(self, *kinds: type[Exception]) -> Iterator[None]:
-        """Lets the script go on after the block, even in the branches where one of `kinds` ended the block."""
+        """Suppresses the exceptions `kinds` in the block, and forgets the block's branches that they ended early.
+
+        The commands after the block are thus reached from those branches too.
+        """
         start = len(self._early_ends)
         with suppress(*kinds):
             yield
@@ -52,7 +55,10 @@ class ControlFlow:
     def follow_condition(
         self, condition: syntax.Node, commands: Sequence[Command], on_true: Body, on_false: Body
     ) -> None:
-        """Follows both outcomes of a condition. `commands` are those that the condition started."""
+        """Follows both outcomes of a condition. `commands` are those that the condition started.
+
+        Like `follow_cases`, raises ShellExit or ShellReturn if every branch ends early.
+        """
         tested = tuple(commands)
         if isinstance(condition, syntax.AndOrList) and any(_is_negated(node) for _, node in condition.items):
             tested = ()  # a failure may lead to either outcome
@@ -67,7 +73,10 @@ class ControlFlow:
         self._follow_branches([(true_branch, on_true), (false_branch, on_false)])
 
     def _follow_branches(self, branches: Sequence[tuple[ScriptBranch, Body]]) -> None:
-        """Follows each branch from the same variables. A variable stays known if all branches that go on agree."""
+        """Follows each branch from the same variables. A variable stays known if the branches that do not exit agree.
+
+        Raises ShellExit if every branch exits, or else ShellReturn if every branch exits or returns.
+        """
         variables = self._variables
         outer_branches = self.branches
         values_before = variables.values

@@ -25,18 +25,21 @@ SHORTEN_SCRIPT_ADVICE = "Give only the commands to import"
 
 _ASSUMED_TO_SUCCEED = ("true", ":", "mkdir", "echo", "set", "source", ".")
 _DATA_FILE_SUFFIXES = (".yaml", ".yml", ".json", ".env", ".jinja", ".txt")
-# These set up the user's own environment, which is never read.
+# Files that set up the user's own environment, which is never read.
 _PROFILE_NAME = re.compile(r"activate|conda\.sh|\.?(bashrc|zshrc|profile|bash_profile)")
 
 
 class Shell:
-    """A simulated bash. Each `_run_` method simulates a part of a script, and returns whether that part succeeds."""
+    """A simulated bash. Each `_run_` method simulates a part of a script.
+
+    A method that returns a Status returns whether that part succeeds, or None if only running the script would tell.
+    """
 
     def __init__(self) -> None:
         self._state = ShellState(self._substitute_output)
         self.functions: dict[str, Node] = {}
         self.called: set[str] = set()  # the names of the functions that have been called
-        self._scripts: dict[str, SourceText] = {}  # those read so far, by base name
+        self._scripts: dict[str, SourceText] = {}  # the scripts read so far, by base name
         self._piped_text: SourceText | None = None  # what `cat` has passed to the next stage of a pipe
         self._num_steps = 0
 
@@ -67,13 +70,13 @@ class Shell:
         self._scripts[posixpath.basename(name)] = SourceText(text)
 
     def add_file(self, name: str, text: str) -> None:
-        """Adds a file that later commands may run or read."""
+        """Adds a file, under its base name, that later commands may run or read."""
         self._state.write_file(name, SourceText(text))
 
     def interpolate(self, template: str, defaults: Mapping[str, str]) -> str:
         """Returns the template with its variables expanded. `defaults` apply where no script has set a variable.
 
-        Raises ValueError, with a message that follows the file's name, if the template is malformed.
+        Raises ValueError if the template is malformed. The caller puts the file's name before the message.
         """
         variables = Variables(self._substitute_output)
         for name, value in defaults.items():
@@ -85,14 +88,14 @@ class Shell:
             raise ValueError("has a `${` that is never closed") from None
 
     def _run_block(self, nodes: Sequence[Node]) -> Status:
-        """Returns the status of the last node, having simulated each in turn."""
+        """Simulates each node in turn, and returns the status of the last."""
         status: Status = True
         for node in nodes:
             status = self._run_node(node)
         return status
 
     def _run_node(self, node: Node) -> Status:
-        """Returns the status of a node of any type, having simulated it."""
+        """Simulates a node of any type, and returns its status. Raises Refused after MAX_STEPS nodes."""
         self._num_steps += 1
         if self._num_steps > MAX_STEPS:
             cause = f"The script takes more than {MAX_STEPS:,} steps to follow"
@@ -121,7 +124,10 @@ class Shell:
         return None
 
     def _run_if(self, node: syntax.If) -> Status:
-        """Simulates the branch that the condition selects, or both if the condition is unknown."""
+        """Simulates the branch that the condition selects, and returns its status.
+
+        If the condition is unknown, simulates both branches and returns None.
+        """
         start = len(self.commands)
         holds = self._run_block(node.condition)
         if holds is not None:
@@ -133,7 +139,7 @@ class Shell:
         return None
 
     def _run_and_or_list(self, items: Sequence[tuple[str, Node]], status: Status) -> Status:
-        """Simulates commands joined by && and ||, where `status` is that of the command before them."""
+        """Simulates commands joined by && and ||, and returns their status. `status` is that of the command before."""
         for index, (operator, node) in enumerate(items):
             needs_success = operator == "&&"
             if status != needs_success:
@@ -149,7 +155,7 @@ class Shell:
         return status
 
     def _run_pipe(self, pipe: syntax.Pipe) -> Status:
-        """Simulates each stage in a subshell. A pipe of one stage is a negation, `! command`."""
+        """Simulates each stage in a subshell, and returns None. For `! command`, returns the negated status instead."""
         if len(pipe.stages) == 1:
             return negate(self._run_node(pipe.stages[0]))
         for stage in pipe.stages:
@@ -175,10 +181,13 @@ class Shell:
         self._state.flow.follow_cases([partial(self._run_block, body) for body in possible_bodies])
 
     def _run_loop(self, loop: syntax.Loop) -> None:
-        """Simulates a loop's body as one pass, in which every variable that the loop changes is unknown."""
+        """Simulates a loop's body as one pass, in which every variable that the loop changes is unknown.
+
+        A `for` over a single known value is simulated exactly.
+        """
         variables = self._state.variables
         values = variables.expand_to_fields(loop.values)
-        has_one_plain_value = len(values) == 1 and not re.search(r"[\0*?{]", values[0])
+        has_one_plain_value = len(values) == 1 and not re.search(r"[\0*?{]", values[0])  # no unknown, glob or brace
         if loop.variable and has_one_plain_value:
             variables.set(loop.variable, values)
             with self._state.flow.catch(ShellReturn):
@@ -198,7 +207,10 @@ class Shell:
             variables.merge([values_before, variables.values], reason)
 
     def _substitute_output(self, body: list[Node]) -> str:
-        """Returns the text that `$(body)` expands to, having simulated the body."""
+        """Simulates the body of `$(body)`, and returns its output: an unknown marker, or "" for an empty body.
+
+        `$(pwd)` gives WORKING_FOLDER, the marker that paths can be resolved against.
+        """
         if not body:  # a comment in backticks, between continued lines
             return ""
         start = len(self.commands)
@@ -209,7 +221,10 @@ class Shell:
         return unknown.marker("$(…)", "is a command's output")
 
     def _run_simple_command(self, command: syntax.SimpleCommand) -> Status:
-        """Expands a command's words, and simulates the assignment, function call, builtin or program that they form."""
+        """Simulates an assignment, function call, builtin or program, and returns its status.
+
+        A data file that the command's output is redirected to is recorded, with unknown content.
+        """
         state = self._state
         words = state.variables.expand_to_fields(command.words)
         if not words or words[0] in syntax.DECLARATION_BUILTINS:
@@ -236,7 +251,7 @@ class Shell:
         return self._run_words(words, command.line, environment, stdin)
 
     def _take_stdin(self, command: syntax.SimpleCommand) -> SourceText | None:
-        """Returns the command's here-document, or else the text that is piped to it. Piped text is used up."""
+        """Returns the command's here-document, or else the text piped to it, or None. Piped text is used up."""
         piped_text = self._piped_text
         self._piped_text = None
         if command.stdin is None:
@@ -259,14 +274,18 @@ class Shell:
             self._run_node(self.functions[name])
 
     def _run_words(self, words: list[str], line: int, environment: dict[str, str], stdin: SourceText | None) -> Status:
-        """Simulates the builtin or the program that the expanded words name."""
+        """Simulates the builtin or the program that the expanded words name, and returns its status.
+
+        Raises ShellExit for `exit` or `exec PROGRAM`, and ShellReturn for `return`, `break` or `continue`.
+        """
         builtin = find_builtin(words)
         if builtin:
             return builtin(self._state, words, line)
 
         name, *arguments = words
         if name == "eval":
-            if arguments and unknown.with_ellipses(arguments[0]) == unknown.ELLIPSIS:
+            is_wholly_unknown = arguments and unknown.with_ellipses(arguments[0]) == unknown.ELLIPSIS
+            if is_wholly_unknown:  # such text may set any variable
                 self._state.variables.unread_file = "`eval $(…)`"
             return self._run_block(parse_script(" ".join(arguments), line))
         if name in ("source", ".") and arguments:
@@ -279,7 +298,10 @@ class Shell:
         return True if name in _ASSUMED_TO_SUCCEED else None
 
     def _source_file(self, words: list[str], line: int) -> None:
-        """Simulates `source FILE`. If the file cannot be read, it may have set any variable."""
+        """Simulates `source FILE`. A profile, such as .bashrc, is only recorded as a command.
+
+        A file that cannot be read or parsed is recorded too, and makes unknown the variables that it may have set.
+        """
         state = self._state
         name = wrappers.base_name(words[1])
         if _PROFILE_NAME.fullmatch(name):

@@ -48,7 +48,7 @@ class _PendingHereDocument(NamedTuple):
     """A `<<DELIMITER` whose text starts on the next line."""
 
     command: SimpleCommand
-    delimiter: str  # with any quotes
+    delimiter: str  # the delimiter as written, with any quotes
     strips_tabs: bool
 
 
@@ -69,7 +69,7 @@ class _ScriptParser(WordParser):
         raise self._unexpected_token()
 
     def _take_keyword(self, pattern: str) -> re.Match[str] | None:
-        """Returns the pattern's match if it is the whole of the next word, and moves past it."""
+        """Returns the pattern's match and moves past it, or returns None unless it is the whole of the next word."""
         return self._take_token(f"(?:{pattern}){_END_OF_KEYWORD}")
 
     def _skip_newlines(self) -> None:
@@ -81,7 +81,7 @@ class _ScriptParser(WordParser):
                 self._read_here_document(here_document)
 
     def _parse_statements(self) -> list[Node]:
-        """Returns the commands up to whatever ends a block, and stops before that."""
+        """Returns the commands up to the end of the text or of a block, such as `fi`, and stops before that end."""
         body: list[Node] = []
         while True:
             self._skip_newlines()
@@ -116,7 +116,7 @@ class _ScriptParser(WordParser):
         return stages[0]
 
     def _parse_command(self) -> Node:
-        """Returns a function definition, a compound command or a simple command."""
+        """Returns a function definition, a simple command, or a compound command without its redirections."""
         header = self._take_token(_FUNCTION_HEADER)
         if header:
             self._skip_newlines()
@@ -241,7 +241,10 @@ class _ScriptParser(WordParser):
         return Assignment(name, operator, items)
 
     def _take_redirection(self, command: SimpleCommand) -> bool:
-        """Returns whether a redirection comes next. If so, moves past it and records it in `command`."""
+        """Returns whether a redirection comes next, and if so moves past it.
+
+        A here-string, a here-document or a redirection of standard output to a file is recorded in `command`.
+        """
         redirection = self._take_token(_REDIRECTION)
         if not redirection:
             return False
@@ -254,7 +257,7 @@ class _ScriptParser(WordParser):
             command.stdin_line = self._line
         elif operator in ("<<", "<<-"):
             delimiter = self._text[target_start : self._position].strip()
-            self._pending_here_documents.append(_PendingHereDocument(command, delimiter, operator == "<<-"))
+            self._pending_here_documents.append(_PendingHereDocument(command, delimiter, strips_tabs=operator == "<<-"))
         elif operator in (">", ">>") and not descriptor:
             command.output_file = target
             command.appends = operator == ">>"

@@ -25,16 +25,19 @@ class ShellState:
         self.variables.set(FOLDER, ["."])
         self.flow = ControlFlow(self.variables)
         self.exported: set[str] = set()
-        self.exports_all = False  # after `set -a`
+        self.exports_all = False  # True after `set -a`
         self.launchers: list[str] = []  # the words before the inner shell that is being simulated, if any
         self.script_name = ""
-        self.written_files: dict[str, SourceText] = {}  # by base name; the script may go on to run or read them
+        self.written_files: dict[str, SourceText] = {}  # the files that the script has written, by base name
         self._roots: Sequence[Path] = ()
         self._values_before_script: Values = {}
         self._shadowed: list[dict[str, list[str] | None]] = []  # for each open scope, the values to put back
 
     def start_script(self, name: str, roots: Sequence[Path]) -> None:
-        """Starts a script in one of the folders `roots`, with the variables that earlier scripts left."""
+        """Begins a new script: resets the working folder, and keeps the variables that earlier scripts left.
+
+        `roots` are the folders in which the script may be started, so the files that it names are looked for there.
+        """
         self.script_name = name
         self._roots = roots
         self.variables.set(FOLDER, ["."])
@@ -51,7 +54,10 @@ class ShellState:
         return ScriptFiles(self.written_files, self._roots, self.variables.values[FOLDER][0])
 
     def write_file(self, path: str, content: SourceText, *, append: bool = False) -> None:
-        """Records that the script writes a file. Nothing is written to disk."""
+        """Records that the script writes a file. Nothing is written to disk.
+
+        The file is stored by its base name, so it replaces one of that name in any folder.
+        """
         existing = self.files().read(path) if append else None
         if existing:
             content = replace(existing, text=existing.text + content.text)
@@ -59,7 +65,7 @@ class ShellState:
         self.written_files = self.written_files | {posixpath.basename(path): content}
 
     def record_command(self, words: list[str], line: int, environment: dict[str, str]) -> None:
-        """Adds a command to `commands`."""
+        """Adds a command to `commands`, with the current launchers before its words."""
         command = Command(
             words=[*self.launchers, *words],
             place=self.place(line),
@@ -71,7 +77,11 @@ class ShellState:
         self.commands.append(command)
 
     def declare(self, words: Sequence[str], assignments: Sequence[syntax.Assignment]) -> None:
-        """Applies assignments. `words` is a builtin such as `export` with its other arguments, or is empty."""
+        """Applies assignments. `words` is a builtin such as `export` with its other arguments, or is empty.
+
+        The builtin may also export the variables or make them local. An unknown name counts as a file that cannot be
+        read.
+        """
         builtin = words[0] if words else None
         names = [*words[1:], *(assignment.name for assignment in assignments)]
         if builtin in ("local", "declare") and self._shadowed:
@@ -90,7 +100,11 @@ class ShellState:
         self.variables.set(ARGUMENTS, arguments)
 
     def note_unread_file(self, file: str) -> None:
-        """Makes every variable unknown, since `file` may have set it, except those given before this script."""
+        """Records that the script loads a file that we cannot read, and which may therefore set any variable.
+
+        The variables that this script has changed become unknown, as do those never set. Values from before this script
+        are kept.
+        """
         self.variables.unread_file = file
         changed = [
             name
@@ -101,7 +115,7 @@ class ShellState:
 
     @contextmanager
     def local_scope(self) -> Iterator[None]:
-        """Restores the variables that the block declares as local."""
+        """Opens a scope. When the block ends, the variables that it declared as local get their old values back."""
         self._shadowed.append({})
         try:
             yield
@@ -111,7 +125,11 @@ class ShellState:
 
     @contextmanager
     def subshell(self, values: Values | None = None) -> Iterator[None]:
-        """Keeps the block's variables and its `exit` from the outer shell. `values` replace the inherited ones."""
+        """Runs the block as a subshell: its changes to variables, exports and launchers are undone afterwards.
+
+        An `exit` or `return` ends only the block. The subshell starts with `values`, or else with the current
+        variables.
+        """
         outer_values = self.variables.values
         outer_unread_file = self.variables.unread_file
         outer_exported = self.exported
@@ -119,7 +137,7 @@ class ShellState:
 
         self.variables.values = dict(outer_values if values is None else values)
         self.exported = set(outer_exported)
-        with self.flow.catch(ShellExit, ShellReturn):
+        with self.flow.catch(ShellExit, ShellReturn):  # so the lines below run after an `exit` too
             yield
 
         self.variables.values = outer_values

@@ -68,9 +68,9 @@ class SimpleCommand:
     assignments: list[Assignment] = field(default_factory=list)
     words: list[Word] = field(default_factory=list)
     stdin: Word | None = None  # a here-document or a here-string
-    stdin_line: int = 0
-    output_file: Word | None = None
-    appends: bool = False
+    stdin_line: int = 0  # the line on which `stdin` starts
+    output_file: Word | None = None  # the target of > or >>
+    appends: bool = False  # True for >>
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Pipe:
 class AndOrList:
     """`a && b || c`."""
 
-    items: "list[tuple[str, Node]]"  # each command follows its operator; the first has &&
+    items: "list[tuple[str, Node]]"  # each command with the operator before it, which is && for the first
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class Case:
     """A `case` statement."""
 
     subject: Word
-    branches: "list[tuple[list[Word], list[Node]]]"  # the patterns and the body of each
+    branches: "list[tuple[list[Word], list[Node]]]"  # each branch's patterns and body
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import uuid
 from collections.abc import Callable
 
 DELIMITER = "\0"
-PATTERN = "\0[^\0]*\0"
-ELLIPSIS = "…"  # stands for a marker in messages
+PATTERN = "\0[^\0]*\0"  # a regex for one marker
+ELLIPSIS = "…"  # what messages show in place of a marker
 
 
 def marker(name: str, predicate: str) -> str:
@@ -24,7 +24,7 @@ def is_in(text: str) -> bool:
 
 
 def reason(text: str) -> str:
-    """Returns the reason in the text's first marker, as in `$TP is not set in the script`."""
+    """Returns the reason in the text's first marker, as in `$TP is not set in the script`. There must be a marker."""
     return text.split(DELIMITER)[1]
 
 

@@ -36,7 +36,7 @@ class Variables:
         self._substitute = substitute
 
     def assign(self, assignment: Assignment) -> None:
-        """Expands an assignment's value, and sets or extends its variable."""
+        """Expands an assignment's value, and sets or extends its variable. `name[i]=` makes the variable unknown."""
         name = assignment.name
         if isinstance(assignment.value, list):
             items = self.expand_to_fields(assignment.value)
@@ -59,15 +59,15 @@ class Variables:
             self.values[name] = [hide_if_secret(name, item) for item in items]
 
     def forget(self, names: Iterable[str], reason: str) -> None:
-        """Makes these variables unknown. `reason` follows a variable's name in messages."""
+        """Makes these variables unknown. `reason` completes a sentence about each, as "changes in a loop" does."""
         self.values |= {name: [unknown.marker(f"${name}", reason)] for name in names}
 
     def as_environment(self, names: Iterable[str]) -> dict[str, str]:
-        """Returns these variables as a program's environment."""
+        """Returns these variables as a program's environment, with arrays joined by spaces and unset ones empty."""
         return {name: " ".join(self.values.get(name, [])) for name in names}
 
     def merge(self, outcomes: Sequence[Values], reason: str) -> None:
-        """Keeps the values on which all of the outcomes agree, and makes the other variables unknown."""
+        """Replaces the variables with those of the outcomes. One on which they differ becomes unknown, for `reason`."""
         first = outcomes[0]
         names = {name for outcome in outcomes for name in outcome}
         differing = [name for name in names if any(outcome.get(name) != first.get(name) for outcome in outcomes)]
@@ -125,7 +125,7 @@ class Variables:
                 yield None if piece.isspace() else piece
 
     def _expand_part(self, part: WordPart) -> list[str]:
-        """Returns the items that a part of a word expands to. Only an array gives other than one."""
+        """Returns the items that a part of a word expands to: one, except for an array or a variable that was unset."""
         match part:
             case LiteralText():
                 return [part.text]
@@ -136,7 +136,10 @@ class Variables:
         return self._expand_parameter(part)
 
     def _expand_parameter(self, parameter: ParameterExpansion) -> list[str]:
-        """Returns the items of a variable, after the expansion's operator has been applied."""
+        """Returns the items of a variable, after the expansion's operator has been applied.
+
+        `${a:=b}` also sets the variable. A variable that the script never sets gives an unknown value.
+        """
         operand = self._replacement_operand(parameter)
         if operand is not None:
             return [self.expand_to_text(operand)]
@@ -151,7 +154,10 @@ class Variables:
         return [_edit_value(item, parameter, self.expand_to_text(parameter.operand)) for item in items]
 
     def _look_up(self, parameter: ParameterExpansion) -> list[str] | None:
-        """Returns the items that the name and index select, or None if the script never sets the variable."""
+        """Returns the items that the name and index select, or None if the script never sets the variable.
+
+        If a file that could not be read may have set the variable, returns an unknown item instead of None.
+        """
         name = parameter.name
         index = parameter.index or "0"
         if name.isdecimal() and int(name) > 0:
@@ -183,7 +189,10 @@ class Variables:
         return bool(items)
 
     def _replacement_operand(self, parameter: ParameterExpansion) -> Word | None:
-        """Returns the word that `${a:-b}` or `${a:+b}` gives in place of the variable, or None if there is none."""
+        """Returns the word that `${a:-b}` or `${a:+b}` gives in place of the variable.
+
+        Returns None if the variable's own value applies or is unknown, and for any other operator.
+        """
         kind = parameter.operator.lstrip(":")
         if kind == "-" and not self._is_set(parameter):
             if is_secret_name(parameter.name):
@@ -197,7 +206,7 @@ class Variables:
         return None
 
     def _calculate(self, expression: str) -> str:
-        """Returns the value of an expression of integers, variables and + - * /. Any other is unknown."""
+        """Returns the value of an expression of integers, variables and + - * /, or an unknown marker for any other."""
         try:
             tree = ast.parse(expression.strip(), mode="eval")
             return str(self._evaluate(tree.body))
@@ -250,7 +259,10 @@ def _expands_to_list(part: WordPart) -> bool:
 
 
 def _edit_value(value: str, parameter: ParameterExpansion, pattern: str) -> str:
-    """Returns the value without a prefix (`#`, `##`) or a suffix (`%`, `%%`), or in another case (`,,`, `^^`)."""
+    """Returns the value without a prefix (`#`, `##`) or a suffix (`%`, `%%`), or in another case (`,,`, `^^`).
+
+    Returns an unknown marker for any other operator, and for a value that is unknown or very long.
+    """
     kind = parameter.operator
     is_supported = kind in ("#", "##", "%", "%%", ",,", "^^")
     if not is_supported or unknown.is_in(value + pattern) or len(value) > _MAX_EDITED_LENGTH:

@@ -25,7 +25,7 @@ _LINE_CONTINUATION = r"\\[ \t]*\n"  # a space after the backslash is invisible, 
 _BLANKS_AND_COMMENT = rf"(?:[ \t]|{_LINE_CONTINUATION})*(?:#.*)?"
 _TYPOGRAPHIC_CHAR = "[\u00a0\u200b\u2013\u2014\u2018\u2019\u201c\u201d\u202f]"
 _ANSI_C_ESCAPE = r"\\(?:[abfnrtv\\'\"]|x[0-7][\da-fA-F]|u[\da-cA-C][\da-fA-F]{3})"
-# Its groups are the name, the index and the operator.
+# The start of `${name[index]:-operand}`. The groups are the name, the index and the operator.
 _BRACED_PARAMETER_START = r"\$\{([#!]?\w+|[@*#?$!-]?)(?:\[([^]]*)\])?(:?[-=+?]|##?|%%?|,,|\^\^|[^}]?)"
 
 # The characters that a backslash escapes, in each place where it does not escape them all.
@@ -54,21 +54,22 @@ class WordParser(ABC):
 
     @property
     def _line(self) -> int:
+        """Returns the script's line number at the position."""
         return self._first_line + bisect_left(self._newline_positions, self._position)
 
     def _peek(self, pattern: str) -> re.Match[str] | None:
-        """Returns the pattern's match at the position, without moving."""
+        """Returns the pattern's match at the position, or None, without moving."""
         return re.compile(pattern).match(self._text, self._position)
 
     def _take(self, pattern: str) -> re.Match[str] | None:
-        """Returns the pattern's match at the position, and moves past it."""
+        """Returns the pattern's match at the position and moves past it. With no match, returns None and stays."""
         match = self._peek(pattern)
         if match:
             self._position = match.end()
         return match
 
     def _take_token(self, pattern: str) -> re.Match[str] | None:
-        """Returns the pattern's match after any blanks and comment, and moves past it."""
+        """Skips any blanks and comment, and then returns what `_take` does. They stay skipped even with no match."""
         self._take(_BLANKS_AND_COMMENT)
         return self._take(pattern)
 
@@ -92,7 +93,7 @@ class WordParser(ABC):
         return word
 
     def _parse_parts(self, end: str, escapable: str | None = None) -> Word:
-        """Returns the parts up to the pattern `end`, and stops before it.
+        """Returns the parts up to the pattern `end`, and stops before it. Raises ShellSyntaxError if `end` never comes.
 
         With `escapable`, the text counts as quoted, and a backslash escapes only those characters.
         """
@@ -129,7 +130,10 @@ class WordParser(ABC):
         return parts
 
     def _parse_special_outside_quotes(self) -> Word:
-        """Returns the parts of the quoted string, process substitution or pasted text at the position, if any."""
+        """Returns the parts of the quoted string or process substitution at the position, or () if none is there.
+
+        A <placeholder> or a typographic character, as pasted from documentation, gives an unknown value.
+        """
         if self._take(r'\$?"'):
             empty = LiteralText("", quoted=True)  # so that "" is an argument
             return (empty, *self._parse_through('"', _ESCAPABLE_IN_DOUBLE_QUOTES))
@@ -172,7 +176,7 @@ class WordParser(ABC):
     def _parse_operand(self, quoted: bool) -> Word:
         """Returns the operand of `${name:-operand}`, and moves past the closing brace."""
         if not quoted:
-            return self._parse_through(r"\}", None)
+            return self._parse_through(r"\}", escapable=None)
 
         # In "${a:-"b c"}" the inner double quotes are dropped, and a single quote is an ordinary character.
         parts = self._parse_parts(r'["}]', _ESCAPABLE_IN_QUOTED_OPERAND)
