@@ -21,7 +21,10 @@ from pipeline.store.cache import read_manifest, write_manifest
 
 
 def give_rank1_the_wrong_shard(checkpoint: Path, layers: range) -> None:
-    """As a converter with a bug would have written it."""
+    """Overwrites rank 1's MLP output projections in these layers with rank 0's, as a faulty converter would.
+
+    The manifest is written again, so that the cache accepts the checkpoint.
+    """
     right, wrong = (load_file(checkpoint / f"rank{rank}.safetensors") for rank in (1, 0))
     names = [f"transformer.layers.{layer}.mlp.proj.weight" for layer in layers]
     save_file({name: (wrong if name in names else right)[name].copy() for name in right}, checkpoint / "aside")
@@ -31,7 +34,10 @@ def give_rank1_the_wrong_shard(checkpoint: Path, layers: range) -> None:
 
 
 def half_arithmetic(run: Run, dtype: str) -> dict[str, float]:
-    """What transformers itself scores when it computes in that type, as a GPU engine does and a CPU engine does not."""
+    """Returns the agreement metrics of transformers in `dtype` against itself in float32, on the run's answers.
+
+    A GPU engine computes in that type too, and a CPU engine does not.
+    """
     requests = logits.sample_requests(run.generations, run.plan.evaluation.parity)
     with TemporaryDirectory() as name, torch.inference_mode():
         for precision, files in (("float32", ["reference"]), (dtype, ["prefill", "decode"])):
@@ -46,6 +52,8 @@ def half_arithmetic(run: Run, dtype: str) -> dict[str, float]:
 
 
 def main(model: str, *dtypes: str) -> None:
+    """Prints the metrics and the verdict of a correct tp2 engine and of two broken ones, for each dtype."""
+
     def show(run: Run, engine: str, metrics: dict[str, float]) -> None:
         names = ("top1_agreement", "kl", "max_logit_error", "rounded_kl")
         figures = (f"{metrics[name]:.3g}" if name in metrics else "" for name in names)

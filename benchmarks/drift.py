@@ -20,6 +20,7 @@ TEXT = Path(__file__).with_name("text.txt")
 
 
 def traces(logits, answers):
+    """Yields an AnswerTrace for each answer: where these logits prefer another token by more than float32's margin."""
     for rows, answer in zip(logits, answers, strict=True):
         gaps = rows.max(-1) - rows[np.arange(len(answer)), answer]
         missed = tuple(float(gap) for gap in gaps if gap > DRIFT["float32"].margin)
@@ -27,6 +28,7 @@ def traces(logits, answers):
 
 
 def mean_error(logits, texts, probes):
+    """Returns the mean absolute difference, in nats, from the log probabilities that the probes recorded."""
     errors = []
     for rows, text, probe in zip(logits, texts, probes, strict=True):
         logprobs = log_softmax(rows)[np.arange(len(rows)), text[1:]]
@@ -35,6 +37,7 @@ def mean_error(logits, texts, probes):
 
 
 def main():
+    """Prints how far each variant is from the float32 model, and which of `verify`'s allowances it is within."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--other", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="with the same tokenizer")
@@ -54,11 +57,13 @@ def main():
     texts += probe_texts
 
     def in_torch(name, dtype):
+        """Returns transformers' logits for each text, from the model `name` in this dtype."""
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
         with torch.no_grad():
             return [model(torch.tensor([text[:-1]])).logits[0].float().numpy() for text in texts]
 
     def in_engine(dtype):
+        """Returns our engine's logits for each text, in this dtype."""
         with pipeline.load([*words, f"dtype={dtype}"]) as engine:
             return [each.logits for each in engine.score(texts, logits=True)]
 

@@ -23,21 +23,23 @@ import numpy as np
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 THREADS = len(os.sched_getaffinity(0))
 BATCH = 8
-RUNNING = ExitStack()
+RUNNING = ExitStack()  # what this process must close when its input ends
 
 
 def published(model):
+    """Returns the local folder of a model on the hub, which is downloaded if it is not cached."""
     from huggingface_hub import snapshot_download
 
     return snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*")
 
 
 def shared(tokens, others):
+    """Returns the length of the prefix that the two lists of tokens share."""
     return sum(takewhile(bool, map(eq, tokens, others)))
 
 
 class Remote:
-    """The other end: it starts an engine, which `processes` ends."""
+    """Starts this script for one engine, waits until it has loaded, and calls it. The ExitStack `processes` ends it."""
 
     def __init__(self, python, name, model, how, folder, processes):
         log = processes.enter_context((folder / "engines.log").open("a"))
@@ -48,35 +50,41 @@ class Remote:
         self._reply()  # one at a time, since they share what they build
 
     def call(self, *call):
-        """The seconds that it took, and what it returned."""
+        """Calls an engine's method, given its name and arguments. Returns the seconds that it took, and its result."""
         print(json.dumps(call), file=self._process.stdin)
         return self._reply()
 
     def seconds(self, *call):
+        """Calls a method of the engine, and returns only the seconds that it took."""
         return self.call(*call)[0]
 
     def _reply(self):
+        """Returns the engine's next line of JSON. Exits if the engine has failed."""
         return json.loads(self._process.stdout.readline() or sys.exit(f"An engine failed. See {self._log}."))
 
 
 class Engine:
+    """The methods that are timed. Prompts are lists of token ids."""
+
     def generate(self, prompts, new_tokens):
-        """Greedy, and past any end token."""
+        """Generates exactly `new_tokens` greedy tokens for each prompt, past any end token, and discards them."""
         raise NotImplementedError
 
     def answer(self, prompt, most):
-        """The greedy tokens, up to an end token."""
+        """Returns the greedy answer's token ids, up to an end token or `most` tokens."""
         raise NotImplementedError
 
     def logits(self, ids):
-        """Those that predict ids[1:]."""
+        """Returns the logits that predict ids[1:]."""
         raise NotImplementedError
 
     def mixed(self, prompts, lengths):
+        """Generates answers of these lengths. By default it runs static batches, each to its longest answer."""
         for start in range(0, len(prompts), BATCH):
             self.generate(prompts[start : start + BATCH], max(lengths[start : start + BATCH]))
 
     def save_logits(self, ids, path):
+        """Saves the logits that predict ids[1:] as a .npy file."""
         np.save(path, self.logits(ids))
 
 
@@ -155,6 +163,7 @@ class CTranslate2(Engine):
 
 
 def genai_builder(python, model, weights, built):
+    """Returns the command that builds the model for onnxruntime-genai in the folder `built`."""
     how = ["-p", weights.replace("float", "fp"), "-e", "cpu", "-c", built.parent / "genai-cache"]
     return [python, "-m", "onnxruntime_genai.models.builder", "-i", published(model), "-o", built, *how]
 
@@ -171,6 +180,7 @@ class GenAI(Engine):
         self._genai, self._model = onnxruntime_genai, onnxruntime_genai.Model(config)
 
     def _start(self, prompts, new_tokens):
+        """Returns a generator that has read the prompts, and is set to generate exactly `new_tokens` greedy tokens."""
         length, settings = len(prompts[0]) + new_tokens, self._genai.GeneratorParams(self._model)
         settings.set_search_options(max_length=length, min_length=length, batch_size=len(prompts), do_sample=False)
         generator = self._genai.Generator(self._model, settings)
@@ -201,7 +211,7 @@ class GenAI(Engine):
 
 
 class LlamaCpp(Engine):
-    """Its own server, as `make bench` builds it for this machine. Only the logits come through its Python binding."""
+    """llama.cpp's server, as `make bench` builds it for this machine. Only the logits come from its Python binding."""
 
     def __init__(self, model, how, folder):
         self._home = Path(sys.prefix) / "llama.cpp"
@@ -225,6 +235,7 @@ class LlamaCpp(Engine):
         raise RuntimeError("llama-server did not start")
 
     def _gguf(self, model, weights, folder):
+        """Returns the model's GGUF file with this type of weights, and makes the file if it is missing."""
         wide, file = (folder / f"{Path(model).name}-{each}.gguf" for each in ("f16", weights))
         if not wide.exists():
             converter = self._home / "vendor/llama.cpp/convert_hf_to_gguf.py"
@@ -236,6 +247,7 @@ class LlamaCpp(Engine):
         return file
 
     def _ask(self, prompt, most, **more):
+        """Returns the server's JSON reply to a greedy request for at most `most` tokens, with the fields `more`."""
         asked = {"prompt": prompt, "n_predict": most, "temperature": 0, "samplers": ["top_k"], "top_k": 1}
         body = json.dumps(asked | {"cache_prompt": self._caches, "return_tokens": True} | more).encode()
         with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{self._port}/completion", body) as reply:
@@ -268,6 +280,7 @@ ENGINES = {
 
 
 def main(name, model, how, folder):
+    """Loads the engine, prints `null` once it is ready, and answers each line of input with [seconds, result]."""
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     with RUNNING:

@@ -29,6 +29,7 @@ MODELS = {
 
 
 def load(folder, family, dtype):
+    """Writes the family's config under `folder`, and returns `pipeline.load` of it with random weights."""
     (folder / family).mkdir()
     (folder / family / "config.json").write_text(json.dumps(SHAPE | MODELS[family] | {"model_type": family}))
     asked = [f"model={folder / family}", "model.weights=random", f"dtype={dtype}", f"output_dir={folder}"]
@@ -36,13 +37,14 @@ def load(folder, family, dtype):
 
 
 def tokens_per_second(engine):
-    """The prompt is one token, so every step is like a decode step."""
+    """Returns the engine's output tokens a second. The prompt is one token, so every step is like a decode step."""
     started = time.perf_counter()
     engine.generate([[1]], max_new_tokens=TOKENS, ignore_eos=True)
     return TOKENS / (time.perf_counter() - started)
 
 
 def main(dtypes):
+    """Prints both models' rates for each dtype. Returns whether any ratio is below TARGET."""
     print(f"{'tokens/s':10}{'2 of 16':>9}{'dense':>9}{'ratio':>8}")
     missed = False
     for dtype in dtypes or ("float32", "int8", "int4"):

@@ -43,7 +43,7 @@ from pipeline.spec.sizes import dtype_bytes
 from pipeline.spec.step_profile import TENSORRT_LLM, GpuKernels
 from pipeline.text import GIB
 
-MAX_CONCURRENCY = 2048  # stands for a concurrency of `max`
+MAX_CONCURRENCY = 2048  # the concurrency that `max` stands for
 KERNEL_CONSTANTS = ("bandwidth_share", "peak_share", "passes", "all_reduce_s", "pcie_share", "layer_s")
 CONSTANT_NAMES = (*KERNEL_CONSTANTS, "row_s", "prompts_ahead")
 SHIPPED_CONSTANTS = (
@@ -51,7 +51,7 @@ SHIPPED_CONSTANTS = (
     TENSORRT_LLM.host.row_s,
     PROMPTS_AHEAD,
 )
-LOADED_TTFT_WEIGHT = 0.1  # in the fit
+LOADED_TTFT_WEIGHT = 0.1  # the weight, in the fit, of a time to first token under load
 CPU_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 CPU_SCENARIO = (
     "evaluate=speed",
@@ -67,6 +67,7 @@ LATENCY_HEADINGS = "A token, ms: forecast | Measured | First token, ms: forecast
 
 
 def read_csv(file):
+    """Returns the file's rows, each as a dict by column."""
     with file.open(newline="", encoding="utf-8-sig") as lines:
         return list(csv.DictReader(lines))
 
@@ -129,6 +130,7 @@ def fit_constants(measurements):
     weights = np.array([LOADED_TTFT_WEIGHT if each.is_loaded_ttft else 1 for each in measurements])
 
     def residuals(log_constants):
+        """Returns each measurement's weighted log error, given the logarithms of the constants."""
         constants = np.exp(log_constants).tolist()
         return weights * [each.log_error(constants) for each in measurements]
 
@@ -137,7 +139,7 @@ def fit_constants(measurements):
 
 
 def held_out_log_errors(measurements, column):
-    """Returns each measurement's error, with constants fitted to the rows that have another value in this column."""
+    """Returns each measurement's log error, with constants fitted to the rows that differ from it in this column."""
     constants = {}
     for value in {each.row[column] for each in measurements}:
         constants[value] = fit_constants([each for each in measurements if each.row[column] != value])
@@ -180,7 +182,7 @@ def report_published(folder):
 
 
 def format_errors(log_errors, log_spreads):
-    """Returns the median error, and the share of errors that are within the forecast's range."""
+    """Returns a table cell: the median error, and the share of errors that are within the forecast's range."""
     return f"{np.median(abs(np.expm1(log_errors))):.0%}, {np.mean(abs(log_errors) <= log_spreads):.0%}"
 
 
@@ -268,6 +270,7 @@ def report_auto_layout(overrides):
 
 
 def main():
+    """Prints the report that the first argument names. Any other first argument is a folder of measurements."""
     command, *arguments = sys.argv[1:]
     reports = {"torch": report_torch, "cpu": report_cpu, "arrivals": report_arrivals, "auto": report_auto_layout}
     if command not in reports:

@@ -20,7 +20,7 @@ GRID = ("dtype=float32,bfloat16,float16,int8,int4", "parallel=tp1,tp2", "limits.
 
 
 def in_turns(first: Callable[[], object], second: Callable[[], object], rounds: int) -> list[tuple[float, float]]:
-    """The seconds that each took, after a round that is not counted."""
+    """Calls the two in turns. Returns each round's pair of seconds, after a warm-up round that is not counted."""
 
     def seconds(work: Callable[[], object]) -> float:
         started = time.perf_counter()
@@ -31,13 +31,17 @@ def in_turns(first: Callable[[], object], second: Callable[[], object], rounds: 
 
 
 def report(what: str, ratios: Sequence[float], target: str) -> float:
+    """Prints the median and the range of the ratios beside the target, and returns the median."""
     median = statistics.median(ratios)
     print(f"{what}: {median:.2f} ({min(ratios):.2f} to {max(ratios):.2f}); the target is {target}")
     return median
 
 
 def replicas(overrides: Sequence[str], rounds: int) -> bool:
-    """The same prompts, which fill two batches. They are new in each round, so that no prefix is reused."""
+    """Prints the throughput of dp2 over dp1. Returns whether it meets the target, and both gave the same tokens.
+
+    Both get the same prompts, which fill two batches. They are new in each round, so that no prefix is reused.
+    """
     words = ["launch.threads=1", f"limits.max_batch_size={BATCH}", *overrides]
     prompts = np.random.default_rng(0).integers(100, 20_000, (rounds + 1, 2 * BATCH, INPUT)).tolist()
     answers: dict[int, list[object]] = {1: [], 2: []}
@@ -45,6 +49,7 @@ def replicas(overrides: Sequence[str], rounds: int) -> bool:
         engines = {dp: running.enter_context(pipeline.load([*words, f"parallel.dp={dp}"])) for dp in answers}
 
         def generate(dp: int) -> None:
+            """Answers this round's prompts with `dp` replicas, and adds the tokens to `answers`."""
             rows = engines[dp].generate(prompts[len(answers[dp])], max_new_tokens=OUTPUT, ignore_eos=True)
             answers[dp].append([row.token_ids for row in rows])
 
@@ -56,7 +61,10 @@ def replicas(overrides: Sequence[str], rounds: int) -> bool:
 
 
 def sweep(overrides: Sequence[str], rounds: int) -> bool:
-    """As whole commands. Each of the 100 points is another engine."""
+    """Prints the time of `pipeline plan` for 100 points over that for one. Returns whether it meets the target.
+
+    Whole commands are timed, and each point is another engine.
+    """
 
     def plan(*words: str) -> None:
         subprocess.run([sys.executable, "-m", "pipeline", "plan", *words, *overrides], check=True, capture_output=True)

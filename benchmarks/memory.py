@@ -110,6 +110,7 @@ def long_prompts(folder):
 
 
 def _cpu_settings(folder):
+    """Returns the overrides that run on onnxruntime and write to `folder`."""
     return ["backend=onnxruntime", f"output_dir={folder}"]
 
 

@@ -37,7 +37,7 @@ PEERS = {
     "onnxruntime-genai": ["float32", "int8", "int4"],
     "llama.cpp": ["f16", "q8_0", "q4_0"],
 }
-WIDTHS = {"f16": "float32", "q8_0": "int8", "q4_0": "int4"}  # what a user would run here in its place
+WIDTHS = {"f16": "float32", "q8_0": "int8", "q4_0": "int4"}  # our dtype for each of llama.cpp's types
 FLOAT32_BYTES = 4 * 134_515_008  # every parameter is read once for each token
 
 PLAIN_SCRIPT = f"""
@@ -50,18 +50,23 @@ print(tokenizer.decode(model.generate(**ids, max_new_tokens=32, min_new_tokens=3
 
 
 def width(name):
+    """Returns our dtype for an engine's label, such as "int8" for "llama.cpp q8_0"."""
     return WIDTHS.get(name.split()[1], name.split()[1])
 
 
 def speeds(engine, prompts, tries):
-    """Decoding is the difference between a long answer and a one-token one. Noise only ever slows either."""
+    """Returns the milliseconds to the first token, and the decode tokens a second.
+
+    Decoding is the difference between a long answer and a one-token one. Noise only ever slows either, so each is the
+    best of `tries`.
+    """
     time.sleep(0.3)  # the last engine's threads spin for a moment before they sleep
     first, whole = np.min([[engine.seconds("generate", prompts, n) for n in (1, OUTPUT)] for _ in range(tries)], 0)
     return 1000 * first, len(prompts) * (OUTPUT - 1) / (whole - first)
 
 
 def bandwidth():
-    """Bytes a second: the best of several ways to read, with every core, what no cache can hold."""
+    """Returns memory bandwidth in bytes a second: the best of several reads, on all cores, of a 1 GiB matrix."""
     matrix, vector = np.ones((2**18, 1024), np.float32), np.ones(1024, np.float32)
     with ThreadPoolExecutor(THREADS) as pool:
         ways = [lambda: matrix @ vector, lambda: list(pool.map(np.max, np.array_split(matrix, THREADS)))]
@@ -69,13 +74,18 @@ def bandwidth():
 
 
 def timed(work):
+    """Calls `work`, and returns the seconds that it took."""
     started = time.perf_counter()
     work()
     return time.perf_counter() - started
 
 
 def whole_command(*command, code=0, watch_memory=True):
-    """Seconds, and the most memory in MiB that it and its children held at once. Watching that slows the command."""
+    """Runs a command. Returns its seconds, and the most memory in MiB that it and its children held at once.
+
+    Watching memory slows the command, and without `watch_memory` the figure is 0. Exits with the command's output
+    unless its exit code is `code`.
+    """
     os.sync()  # or it would pay for writing out the last command's files
     started, peak = time.perf_counter(), 0
     with tempfile.TemporaryFile() as log, psutil.Popen(list(map(str, command)), stdout=log, stderr=log) as process:
@@ -92,6 +102,8 @@ def whole_command(*command, code=0, watch_memory=True):
 
 
 def accuracy(engines, ids, folder):
+    """Yields each engine's name with its (mean KL, top-1 agreement) against transformers in float32, over `ids`."""
+
     def log_probabilities(engine):
         engine.seconds("save_logits", ids, str(folder / "logits.npy"))
         logits = np.load(folder / "logits.npy").astype(np.float64)
@@ -106,6 +118,7 @@ def accuracy(engines, ids, folder):
 
 
 def measure_engines(python, folder, rounds, seen):
+    """Appends each engine's speeds to `seen`, by (engine, metric). Returns each engine's (KL, top-1 agreement)."""
     ids = Tokenizer.from_file(f"{published(MODEL)}/tokenizer.json").encode((HERE / "text.txt").read_text()).ids[:1024]
     assert len(ids) == 1024
     prompts = [ids[start : start + INPUT] for start in range(0, BATCH * INPUT, INPUT)]
@@ -116,7 +129,7 @@ def measure_engines(python, folder, rounds, seen):
         for name, widths in PEERS.items():
             for weights in widths:
                 engines[f"{name} {weights}"] = Remote(python, name, MODEL, weights, folder, processes)
-        scores = dict(accuracy(engines, ids, folder))  # which also warms them up
+        scores = dict(accuracy(engines, ids, folder))  # this also warms the engines up
         for turn in range(rounds):
             print(f"round {turn + 1} of {rounds}", file=sys.stderr)
             seen["bandwidth limit", "decode"].append(bandwidth() / FLOAT32_BYTES)
@@ -135,7 +148,10 @@ def measure_engines(python, folder, rounds, seen):
 
 
 def measure_commands(python, folder, rounds, seen):
+    """Appends the seconds and peak memory of whole commands, ours and the peers', to `seen`."""
+
     def pipeline(verb, *overrides):
+        """Returns the words of a `pipeline` command on onnxruntime, in the output folder that each round empties."""
         return [sys.executable, "-m", "pipeline", verb, "backend=onnxruntime", f"output_dir={folder}/fresh", *overrides]
 
     story = ["prompts.text=Once upon a time", "prompts.chat=false", "generation.max_new_tokens=32"]
@@ -158,12 +174,16 @@ def measure_commands(python, folder, rounds, seen):
 
 
 def report(seen, scores):
+    """Prints each engine's figures, our ratios to the peers, the times of our commands, and the machine."""
+
     def ratio(title, what, ours, *peers, best=max):
+        """Prints a row with our metric `what` over that of the best of `peers`: the median and the range."""
         peer = best(peers, key=lambda peer: median(seen[peer, what]))
         ratios = sorted(np.divide(seen[ours, what], seen[peer, what]))
         print(f"| {title} | {peer} | {median(ratios):.2f} | {ratios[0]:.2f} to {ratios[-1]:.2f} |")
 
     def peers(weights):
+        """Returns the labels of the other projects' engines that have this dtype."""
         return [name for name in scores if width(name) == weights and not name.startswith("pipeline")]
 
     print("\n| Engine | First token, ms | Decode, tokens/s | At batch 8 | KL | Top-1 |\n|---|--:|--:|--:|--:|--:|")

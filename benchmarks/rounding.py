@@ -28,6 +28,7 @@ OPENING_WORDS, NEW_TOKENS = (8, 24), 48
 
 
 def make_wide(folder, tokenizer):
+    """Saves a random four-layer model of Llama 3 8B's width in `folder`, with the tokenizer of that name."""
     shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
     words = transformers.AutoTokenizer.from_pretrained(tokenizer)
     config = transformers.LlamaConfig(num_hidden_layers=4, vocab_size=len(words), **shape)
@@ -39,12 +40,16 @@ def make_wide(folder, tokenizer):
 
 
 def engine_logits(overrides, prompts):
-    """Returns the device, the texts that the engine completes, and its logits for their answers by each path."""
+    """Returns the device, the token ids of each prompt with its answer, and the engine's logits for the answers.
+
+    The logits are keyed by how they were computed: "decode" or "prefill", and then "alone" or "in a batch".
+    """
     with pipeline.load(overrides) as engine:
         rows = [engine.generate([prompt], ignore_eos=True)[0] for prompt in prompts]
         texts = [row.prompt_token_ids + row.token_ids for row in rows]
 
         def logits(some, *, decode):
+            """Returns the logits for the answers of the texts `some`, scored together, by decode or by prefill."""
             requests = []
             for text in some:
                 start = len(text) - NEW_TOKENS
@@ -60,6 +65,7 @@ def engine_logits(overrides, prompts):
 
 
 def transformers_logits(model, dtype, device, texts):
+    """Returns transformers' logits in this dtype for the answers of all the texts, as one float32 array."""
     loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype)).to(device)
     with torch.inference_mode():
         each = [loaded(torch.tensor([text[:-1]], device=device)).logits[0, -NEW_TOKENS:] for text in texts]
@@ -67,11 +73,17 @@ def transformers_logits(model, dtype, device, texts):
 
 
 def agreement(logits, reference):
+    """Returns `top1` agreement, mean `kl` and `max_logit_error` against the reference logits."""
     agrees, kl, error = compare_positions(logits, reference)
     return {"top1": agrees.mean(), "kl": kl.mean(), "max_logit_error": error.max()}
 
 
 def drift(logits, recorded, answers):
+    """Returns how far the logits are from the `recorded` ones, at the tokens of the recorded answers.
+
+    `mean_change` is in those tokens' log probabilities. `overturned` is the share of them that another token leads by
+    more than float32's margin, and `largest_lead` is the largest lead.
+    """
     places = np.arange(len(answers))
     change = log_softmax(logits)[places, answers] - log_softmax(recorded)[places, answers]
     leads = logits.max(axis=1) - logits[places, answers]

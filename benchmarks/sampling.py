@@ -23,6 +23,7 @@ CASES = {
 
 
 def write_config(folder, hidden_size):
+    """Creates `folder`, with the config.json of a two-layer Llama of this width."""
     config = {
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],
@@ -38,12 +39,14 @@ def write_config(folder, hidden_size):
 
 
 def cpu_seconds():
+    """Returns the CPU time that this process and its live children have used."""
     driver = psutil.Process()
     times = [process.cpu_times() for process in (driver, *driver.children(recursive=True))]
     return sum(each.user + each.system for each in times)
 
 
 def tokens_per_second(engine, settings):
+    """Generates a batch with these sampling settings, and returns the output tokens for each second of CPU time."""
     prompts = [[row + 1, 2, 3, 4] for row in range(BATCH)]
     started = cpu_seconds()
     rows = engine.generate(prompts, max_new_tokens=NEW_TOKENS, ignore_eos=True, **settings)
@@ -51,6 +54,7 @@ def tokens_per_second(engine, settings):
 
 
 def main(hidden_size="128", *overrides):
+    """Prints a table of the best rate of each case, beside the greedy one."""
     with TemporaryDirectory() as scratch:
         write_config(Path(scratch, "model"), int(hidden_size))
         model = [f"model={scratch}/model", "model.weights=random", "dtype=float32", f"output_dir={scratch}/outputs"]

@@ -39,6 +39,7 @@ CLIENTS, SOAK_TOKENS = 64, 3
 MOST_GROWTH_MIB, MOST_PAUSE_S, CLIENT_TIMEOUT_S = 8, 0.2, 2
 COMPLETIONS, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"
 TEXTS = ["Hello", "One, two,", "The sea is", "def main():", "你好", "Once upon a"]
+# Fields that each make the server refuse a request.
 BAD = [
     {"max_tokens": 10**6},
     {"prompt": [10**9]},
@@ -58,6 +59,7 @@ TEMPLATE = (
 
 
 def record(**fields: Json) -> Json:
+    """Returns the JSON schema of an object with exactly these fields."""
     return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
 
 
@@ -66,7 +68,8 @@ PEOPLE = {"type": "array", "minItems": 20, "items": record(name=TEXT, age={"type
 WIDE = record(**{f"p{n}": TEXT for n in range(7500)})
 ONE_TOKEN = {"prompt": "Hello", "max_tokens": 1}
 SAID = {"role": "user", "content": "a b " * 8}
-# Each is just within serve.max_body_mib, or the limit on a schema or a list.
+# The largest requests: each function returns a path, a body and the status to expect.
+# Each body is just within serve.max_body_mib, or the limit on a schema or a list.
 LARGEST: dict[str, Callable[[], tuple[str, Json, int]]] = {
     "/tokenize, prose": lambda: ("/tokenize", {"prompt": "The quick brown fox jumps. " * 155_000}, 200),
     "/tokenize, 4 million tokens": lambda: ("/tokenize", {"prompt": "1 " * 2_097_000}, 200),
@@ -82,50 +85,60 @@ LARGEST: dict[str, Callable[[], tuple[str, Json, int]]] = {
 
 
 def encoded(body: Json) -> bytes:
+    """Returns the body as compact JSON."""
     return json.dumps(body, separators=(",", ":")).encode()
 
 
 def in_format(schema: Json) -> Json:
+    """Returns the request field that asks for an answer in this JSON schema."""
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}}
 
 
 class Server:
+    """A client of a running `pipeline serve`, with the server's process."""
+
     def __init__(self, url: str, process: psutil.Process) -> None:
         self._address, self.process = urlsplit(url).netloc, process
 
     @contextmanager
     def sent(self, path: str, body: bytes | None = None) -> Iterator[HTTPConnection]:
+        """Sends a POST of `body`, or a GET without one, and yields the connection with the response still unread."""
         with closing(HTTPConnection(self._address, timeout=600)) as connection:
             connection.request("POST" if body else "GET", path, body)
             yield connection
 
     def read(self, path: str, body: bytes | None = None) -> tuple[int, bytes]:
+        """Sends a request, and returns the response's status and body."""
         with self.sent(path, body) as connection:
             response = connection.getresponse()
             return response.status, response.read()
 
     def choices(self, path: str, body: Json) -> list[Json] | None:
-        """That of a whole answer, or those of a stream's chunks. None if it is refused."""
+        """Returns a list of the first choice of each chunk, or of the whole answer. Returns None for status 400."""
         status, data = self.read(path, encoded({"return_token_ids": True} | body))
         lines = [line.removeprefix(b"data: ") for line in data.split(b"\n") if line not in (b"", b"data: [DONE]")]
         return None if status == 400 else [json.loads(line)["choices"][0] for line in lines]
 
     def tokens(self, **body: Any) -> list[int] | None:
+        """Returns the token ids of a completion, which by default ignores EOS, or None if the request is refused."""
         choices = self.choices(COMPLETIONS, {"ignore_eos": True} | body)
         return None if choices is None else [token for choice in choices for token in choice["token_ids"]]
 
     def in_hand(self) -> float:
+        """Returns the number of requests that are running or waiting, according to /metrics."""
         lines = self.read("/metrics")[1].decode().splitlines()
         return sum(
             float(line.split()[1]) for line in lines if line.startswith(("pipeline_running", "pipeline_waiting"))
         )
 
     def memory_mib(self) -> float:
+        """Returns the resident memory of the server and its ranks."""
         return sum(each.memory_info().rss for each in (self.process, *self.process.children(recursive=True))) / 2**20
 
 
 @contextmanager
 def serving(overrides: list[str]) -> Iterator[Server]:
+    """Starts `pipeline serve` on a free port, yields a Server once it is ready, and stops it after the block."""
     settings = ["serve.port=0", f"serve.client_timeout_s={CLIENT_TIMEOUT_S}", *overrides]
     with psutil.Popen([sys.executable, "-m", "pipeline", "serve", "--json", *settings], stdout=subprocess.PIPE) as ours:
         try:
@@ -137,6 +150,7 @@ def serving(overrides: list[str]) -> Iterator[Server]:
 
 @contextmanager
 def with_tools(overrides: list[str]) -> Iterator[list[str]]:
+    """Yields the overrides with a temporary copy of the tokenizer, whose chat template supports tools."""
     files = pipeline.plan(overrides).tokenizer_files
     with TemporaryDirectory() as folder:
         for name, data in {**files, "chat_template.jinja": TEMPLATE.encode()}.items():
@@ -145,12 +159,14 @@ def with_tools(overrides: list[str]) -> Iterator[list[str]]:
 
 
 def rate(work: Callable[[], list[Any]]) -> float:
+    """Returns the output tokens a second of `work`, which returns the tokens of each answer."""
     time.sleep(0.5)  # the last engine's threads spin for a moment before they sleep
     started = time.perf_counter()
     return sum(map(len, work())) / (time.perf_counter() - started)
 
 
 def compare(ways: dict[str, Callable[[], list[Any]]], pairs: list[tuple[str, str]], rounds: int) -> None:
+    """Times the `ways` in turns. Prints each one's median rate, and the ratio of each pair of names in `pairs`."""
     rates = [{name: rate(way) for name, way in ways.items()} for _ in range(rounds)]
     for name in ways:
         print(f"{name:40}{statistics.median(each[name] for each in rates):8.1f} output tokens/s")
@@ -160,17 +176,21 @@ def compare(ways: dict[str, Callable[[], list[Any]]], pairs: list[tuple[str, str
 
 
 def at_once(ask: Callable[[Any], Any], prompts: list[Any]) -> list[Any]:
+    """Calls `ask` for all of the prompts concurrently, and returns the results in order."""
     with ThreadPoolExecutor(len(prompts)) as pool:
         return list(pool.map(ask, prompts))
 
 
 def throughput(server: Server, engine: Engine, rounds: int) -> None:
+    """Prints the server's throughput with one client and with eight, beside that of an offline batch of eight."""
     prompts = [list(range(100 + n, 100 + n + PROMPT_TOKENS)) for n in range(BATCH)]
 
     def clients(count: int, new: int = NEW_TOKENS) -> list[Any]:
+        """Returns the tokens of `count` concurrent streamed completions, each `new` tokens long."""
         return at_once(lambda ids: server.tokens(prompt=ids, max_tokens=new, stream=True), prompts[:count])
 
     def offline(new: int = NEW_TOKENS) -> list[Any]:
+        """Returns the tokens of the offline engine's answers to all of the prompts."""
         return [row.token_ids for row in engine.generate(prompts, max_new_tokens=new, ignore_eos=True)]
 
     clients(BATCH, 4), offline(4)
@@ -179,10 +199,14 @@ def throughput(server: Server, engine: Engine, rounds: int) -> None:
 
 
 def schema(server: Server, rounds: int) -> None:
-    """The schema cannot end within the answer's length, so both ways decode as many tokens."""
+    """Prints the server's throughput with a JSON schema and without one.
+
+    The schema cannot end within the answer's length, so both ways decode as many tokens.
+    """
     prompts = [f"Here are {20 + n} people, as JSON:" for n in range(BATCH)]
 
     def clients(count: int, body: Json) -> list[Any]:
+        """Returns the tokens of `count` concurrent completions with these extra fields."""
         answers = at_once(lambda text: server.tokens(prompt=text, max_tokens=NEW_TOKENS, **body), prompts[:count])
         assert {len(tokens) for tokens in answers} == {NEW_TOKENS}
         return answers
@@ -194,10 +218,11 @@ def schema(server: Server, rounds: int) -> None:
 
 
 def longest_gaps(server: Server, work: Callable[[], object]) -> tuple[float, float]:
-    """The longest wait for /health, and between a stream's chunks, while the work goes on."""
+    """Runs `work`. Returns the longest wait for /health, and that between a stream's chunks, in seconds."""
     done, flowing = threading.Event(), threading.Event()
 
     def health() -> float:
+        """Polls /health until the work is done, and returns the longest wait."""
         waits = [0.0]
         while not done.wait(0.01):
             started = time.perf_counter()
@@ -206,6 +231,7 @@ def longest_gaps(server: Server, work: Callable[[], object]) -> tuple[float, flo
         return max(waits)
 
     def stream() -> float:
+        """Reads a stream until the work is done, and returns the longest gap. Raises if the stream ends first."""
         times = []
         with server.sent(COMPLETIONS, encoded({"prompt": "Hello", "ignore_eos": True, "stream": True})) as connection:
             for _ in connection.getresponse():
@@ -227,7 +253,10 @@ def longest_gaps(server: Server, work: Callable[[], object]) -> tuple[float, flo
 
 
 def pauses(server: Server) -> bool:
+    """Prints how long each request in LARGEST holds up other clients. Returns whether all are within MOST_PAUSE_S."""
+
     def ask(path: str, body: bytes, status: int) -> None:
+        """Sends a request, and asserts that the response has this status."""
         assert server.read(path, body)[0] == status
 
     before, worst = server.process.memory_info().rss, 0.0
@@ -242,7 +271,7 @@ def pauses(server: Server) -> bool:
 
 
 class Mix:
-    """Each kind of request in the soak is a method, which says whether it ended as it should."""
+    """The soak's requests. Each kind in SHARES is a method that sends one, and returns whether it ended well."""
 
     SHARES = (("whole", 24), ("streamed", 24), ("tool", 8), ("schema", 8), ("bad", 20))
     SHARES += (("left", 9), ("cut", 5), ("never_read", 2))
@@ -253,6 +282,7 @@ class Mix:
         self._expected = [list(row.token_ids) for row in rows]
 
     def outcome(self, number: int) -> str:
+        """Sends the request that the seed `number` picks. Returns its kind, or "lost" if it did not end well."""
         rng = random.Random(number)
         (kind,) = rng.choices(*zip(*self.SHARES, strict=True))
         try:
@@ -261,14 +291,17 @@ class Mix:
             return "lost"
 
     def whole(self, rng: random.Random, stream: bool = False) -> bool:
+        """Returns whether a completion has the same tokens as the offline engine's."""
         which, length = rng.randrange(len(TEXTS)), rng.randint(1, SOAK_TOKENS)
         tokens = self._server.tokens(prompt=rng.choice([TEXTS, self._ids])[which], max_tokens=length, stream=stream)
         return tokens == self._expected[which][:length]
 
     def streamed(self, rng: random.Random) -> bool:
+        """Returns whether a streamed completion has the same tokens as the offline engine's."""
         return self.whole(rng, stream=True)
 
     def tool(self, rng: random.Random) -> bool:
+        """Returns whether a required tool call ends as one. Raises if its arguments do not fit their schema."""
         tools = [{"type": "function", "function": {"name": "f", "parameters": (shape := self._shape(rng))}}]
         said, end = self._chat(rng, {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False})
         arguments = "".join(call["function"]["arguments"] for each in said for call in each.get("tool_calls", ()))
@@ -276,25 +309,31 @@ class Mix:
         return end == "tool_calls"
 
     def schema(self, rng: random.Random) -> bool:
+        """Returns whether a chat with a JSON schema ends by itself. Raises if the answer does not fit the schema."""
         said, end = self._chat(rng, in_format(shape := self._shape(rng)))
         jsonschema.validate(json.loads("".join(each["content"] for each in said)), shape)
         return end == "stop"
 
     def bad(self, rng: random.Random) -> bool:
+        """Returns whether an invalid request is refused."""
         return self._server.tokens(**{"prompt": rng.choice(TEXTS), "stream": True} | rng.choice(BAD)) is None
 
     def left(self, rng: random.Random, stream: bool = False) -> bool:
-        """Long enough to jam the batch, were it not cancelled."""
+        """Hangs up on a request that would jam the batch if the server did not cancel it. Always returns True."""
         body = {"prompt": rng.choice(TEXTS), "ignore_eos": True, "stream": stream}
         with self._server.sent(COMPLETIONS, encoded(body)) as connection:
             connection.getresponse().readline() if stream else time.sleep(rng.random() / 10)
         return True
 
     def cut(self, rng: random.Random) -> bool:
+        """Hangs up on a stream after its first line. Always returns True."""
         return self.left(rng, stream=True)
 
     def never_read(self, rng: random.Random) -> bool:
-        """It stays until the server cuts it off. Events repeat the metadata, which fills the sockets' buffers."""
+        """Opens a stream and never reads it. Returns whether the server cuts the connection in time.
+
+        The stream's events repeat the metadata, which fills the sockets' buffers.
+        """
         body = {"input": rng.choice(TEXTS), "ignore_eos": True, "stream": True, "metadata": {"filler": "x" * 3 * 2**20}}
         with self._server.sent(RESPONSES, encoded(body)) as connection:
             connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
@@ -303,16 +342,21 @@ class Mix:
             return bool(hangup.poll(30_000 * CLIENT_TIMEOUT_S))
 
     def _shape(self, rng: random.Random) -> Json:
-        """Hardly two are alike, so that a cache of grammars would show as growth."""
+        """Returns a random JSON schema. Hardly two are alike, so that a cache of grammars would show as growth."""
         return record(n={"type": "integer", "minimum": 0, "maximum": rng.randrange(1000)})
 
     def _chat(self, rng: random.Random, body: Json) -> tuple[list[Json], str]:
+        """Sends a chat, streamed half of the time. Returns its deltas or its one message, and its finish reason."""
         asked = {"messages": [{"role": "user", "content": rng.choice(TEXTS)}], "stream": rng.random() < 0.5}
         choices = self._server.choices(CHAT, asked | body) or []
         return [choice["delta" if asked["stream"] else "message"] for choice in choices], choices[-1]["finish_reason"]
 
 
 def soak(server: Server, engine: Engine, requests: int) -> bool:
+    """Sends a mixed load from many clients, and prints how the requests ended.
+
+    Returns whether no request was lost or left in the server, and memory grew by less than MOST_GROWTH_MIB.
+    """
     mix, ends, memory, left_behind, started = Mix(server, engine), Counter[str](), [], 0.0, time.perf_counter()
     with ThreadPoolExecutor(CLIENTS) as pool:
         for quarter in range(4):
@@ -328,6 +372,7 @@ def soak(server: Server, engine: Engine, requests: int) -> bool:
 
 
 def main() -> int:
+    """Runs the chosen parts. Returns the exit code, which is 1 if the pauses or the soak missed a target."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", help="such as parallel=tp2 or model=gpt2")
     parser.add_argument("--only", choices=PARTS, action="append", help="runs this part; may be repeated")

@@ -20,11 +20,11 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, NEW_TOKENS, ROUNDS = list(range(1000, 1128)), 64, 7
 WIDE = ("model=llama3_8b", "model.weights=random", "model.shape.num_hidden_layers=4", "model.shape.vocab_size=2048")
 MIXTURE = ("model=qwen3_30b_a3b", *WIDE[1:], "limits.max_seq_len=256")
-CACHES = (256, 4096, 16384, 16512)  # the last is the shortest that is sliced
+CACHES = (256, 4096, 16384, 16512)  # KV cache lengths. The last is the shortest that is sliced
 
 
 def decode_rate(generate, batch):
-    """Tokens a second, from the difference between a long answer and a one-token one."""
+    """Returns decode tokens a second, from the difference in time between a long answer and a one-token one."""
     seconds = []
     for length in (1, NEW_TOKENS):
         started = time.perf_counter()
@@ -34,6 +34,8 @@ def decode_rate(generate, batch):
 
 
 def warm_rate(engine, batch):
+    """Returns the engine's median decode tokens a second, after a round that warms it up."""
+
     def generate(prompts, length):
         engine.generate(prompts, max_new_tokens=length, ignore_eos=True)
 
@@ -41,9 +43,11 @@ def warm_rate(engine, batch):
 
 
 def main():
+    """Prints the decode rates of transformers, and of the tensorrt backend with and without CUDA graphs."""
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float16).cuda()
 
     def reference(prompts, length):
+        """Generates exactly `length` greedy tokens with transformers, and waits for the GPU to finish."""
         ids = torch.tensor(prompts, device="cuda")
         model.generate(ids, max_new_tokens=length, min_new_tokens=length, do_sample=False).cpu()
 
@@ -62,6 +66,7 @@ def main():
 
 
 def short_sequence_in_long_caches(model=WIDE):
+    """Prints the decode rate of a short sequence for each KV cache length in CACHES."""
     rates = {}
     for length in CACHES:
         limits = ["limits.max_batch_size=8", f"limits.max_seq_len={length}"]
@@ -73,6 +78,7 @@ def short_sequence_in_long_caches(model=WIDE):
 
 
 def chosen_experts_against_all():
+    """Prints a mixture's decode rate when it reads all of its experts, and when it reads only the chosen ones."""
     rates = {}
     for slots in (33, 32):  # in int4, more than 32 read all the experts
         with pipeline.load([*MIXTURE, "backend=tensorrt", "dtype=int4", f"limits.max_batch_size={slots}"]) as engine:

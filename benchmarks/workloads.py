@@ -20,7 +20,8 @@ from transformers import AutoTokenizer
 HERE = Path(__file__).parent
 PROMPTS = json.loads((HERE / "workloads.json").read_text())
 OPEN, EDITING = "open questions", "editing and extraction"
-MOST, HISTORY, REPLY = 96, 1000, 40  # tokens: of an answer, before a chat's last turn, and of each reply in it
+MOST, HISTORY, REPLY = 96, 1000, 40  # the tokens in an answer, in a chat's history, and in each of its replies
+# The configurations to compare, by model and engine. Each is a `HOW` of engines.py.
 SPECULATING = {
     SMALL: {
         "pipeline": ["speculate=off", "speculate=ngram", "speculate=self"],
@@ -33,6 +34,7 @@ SPECULATING = {
         "transformers": ["float32", "float32 ngram", "float32 draft"],
     },
 }
+# Each engine's configuration without prefix caching, and then with it.
 CACHING = {
     "pipeline": ["prefix_reuse=false", "prefix_reuse=true"],
     "llama.cpp": ["f16", "f16 cache"],
@@ -42,16 +44,20 @@ CACHING = {
 
 
 class Bench:
+    """Runs the parts of the benchmark. `python` is the peers' interpreter, and `folder` keeps the built engines."""
+
     def __init__(self, python, folder, rounds):
         self.python, self.folder, self.rounds = python, folder, rounds
-        self.tokenizer = AutoTokenizer.from_pretrained(published(SMALL))  # which both models have
+        self.tokenizer = AutoTokenizer.from_pretrained(published(SMALL))  # both models have this tokenizer
         self.text = self.tokenizer.encode((HERE / "text.txt").read_text())
 
     def encoded(self, *turns):
+        """Returns the token ids of a chat with these turns, which alternate between the user and the assistant."""
         chat = [{"role": ("user", "assistant")[index % 2], "content": turn} for index, turn in enumerate(turns)]
         return self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
 
     def start(self, model, ways, processes):
+        """Starts an engine for each configuration in `ways`, and returns their Remotes by (engine, configuration)."""
         pythons = defaultdict(lambda: self.python, pipeline=sys.executable)
         return {
             (name, how): Remote(pythons[name], name, model, how, self.folder, processes)
@@ -60,7 +66,10 @@ class Bench:
         }
 
     def decoding(self, engines, prompts, *more):
-        """Tokens a second after the first token, for each engine and round. Ours must all give the same tokens."""
+        """Returns each engine's tokens a second after the first token, as a list with one rate for each round.
+
+        `more` are further arguments of `answer`. Asserts that all of our configurations give the same tokens.
+        """
         rates = defaultdict(list)
         for turn in range(self.rounds):
             totals = defaultdict(lambda: np.zeros(2))
@@ -80,6 +89,7 @@ class Bench:
         return rates
 
     def speculation(self, model):
+        """Prints a table of decode rates, with and without speculation, for each kind of prompt."""
         with ExitStack() as processes:
             engines = self.start(model, SPECULATING[model], processes)
             for engine in engines.values():
@@ -90,7 +100,11 @@ class Bench:
             table(f"{model}, {work}: tokens/s", seen, dict.fromkeys([("llama.cpp", "f16"), fastest]))
 
     def unguessable(self):
-        """Drafts with random weights, on sampled text, which seldom repeats. And a full batch."""
+        """Prints what speculation costs where it cannot help.
+
+        The first table has drafts with random weights, on sampled text, which seldom repeats. The second has a full
+        batch.
+        """
         ways = ["speculate=off", "speculate=ngram"]
         for mode, limits in (("self", []), ("draft", ["limits.max_batch_size=1"])):
             words = [f"model={SMALL}", "model.weights=random", "dtype=int4", *limits, f"output_dir={self.folder}/ours"]
@@ -109,7 +123,10 @@ class Bench:
             table(f"A batch of {BATCH}: tokens/s", rates)
 
     def chat(self):
-        """Four turns that each hand over a part of a text, and the time to the first token of a fifth."""
+        """Prints the time to the first token of a chat's fifth turn, with and without prefix caching.
+
+        Each of the four turns before it hands over a part of a text.
+        """
         *questions, last = PROMPTS["chat"]
         overhead = len(self.encoded(*(turn for question in questions for turn in (question, ""))))
         part, waits, lengths = (HISTORY - overhead) // len(questions) - REPLY, defaultdict(list), []
@@ -132,9 +149,13 @@ class Bench:
 
 
 def table(title, seen, peers=(), *, inverse=False):
-    """Each figure, and its gain over the same engine's plain way and over `peers`."""
+    """Prints each configuration's median figure, and its gain over the same engine's plain one and over `peers`.
+
+    `seen` has each round's figure by (engine, configuration). With `inverse`, a lower figure is better.
+    """
 
     def gain(key, other):
+        """Returns the median gain of `key` over `other` as text, with its range if there are several rounds."""
         ratios = sorted(
             (ours / theirs) ** (1 - 2 * inverse) for ours, theirs in zip(seen[key], seen[other], strict=False)
         )

@@ -25,6 +25,7 @@ CASES = [name for group in GROUPS for name in group.CASES]
 
 
 def matching(pattern: str) -> list[str]:
+    """Returns the names of the cases that begin with the glob pattern. Raises ArgumentTypeError if none does."""
     names = [name for name in CASES if fnmatch(name, f"{pattern}*")]
     if not names:
         raise argparse.ArgumentTypeError(f"no case begins with {pattern}. They are: {', '.join(CASES)}")
@@ -32,6 +33,7 @@ def matching(pattern: str) -> list[str]:
 
 
 def parse() -> argparse.Namespace:
+    """Returns the command line's arguments."""
     parser = argparse.ArgumentParser("make bench-gpu ARGS=", description=__doc__, epilog=f"Cases: {', '.join(CASES)}.")
     add = parser.add_argument
     add("--only", nargs="+", type=matching, default=[CASES], metavar="CASE", help="cases, or how their names begin")
@@ -48,6 +50,7 @@ def parse() -> argparse.Namespace:
 
 
 def main() -> int:
+    """Runs the chosen cases and prints the report. Returns the exit code, which is 1 if a case failed."""
     arguments, here = parse(), survey_gpus()
     if not (here.gpus or arguments.tiny):
         sys.exit(f"There is no GPU: {here.why_none}. Rehearse on the CPU with --tiny.")

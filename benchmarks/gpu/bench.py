@@ -24,7 +24,7 @@ from pipeline.evaluation.checks.speed.timing import summarize_passes
 from pipeline.spec.plan import Plan
 from pipeline.text import MIB, pluralize
 
-LIMIT_S = 240  # for one command, with the first compilation of its kernels
+LIMIT_S = 240  # the time limit of one command, with the first compilation of its kernels
 TINY_SHAPE = {
     "vocab_size": 512,
     "hidden_size": 128,
@@ -38,19 +38,22 @@ _TINY_DIVISOR = 16
 
 @dataclass
 class Bench:
+    """The options of one run of the benchmark, and the helpers that its cases share."""
+
     report: Report
-    out: Path  # the results and the records
-    work: Path  # the models and engines, which are deleted
-    cases: set[str]
-    tiny: bool
-    profiles: bool
-    pythia: str
-    batch: int
-    waves: int
-    gpu_memory: GpuMemory | None
+    out: Path  # the folder for the results and the records
+    work: Path  # the folder for the models and engines, which are deleted
+    cases: set[str]  # the names of the cases to run
+    tiny: bool  # True in a rehearsal on the CPU, with tiny models
+    profiles: bool  # True if steps are profiled too
+    pythia: str  # Pythia-14M's folder or hub id
+    batch: int  # Mistral's limits.max_batch_size
+    waves: int  # a multiplier for the requests that saturate Mistral
+    gpu_memory: GpuMemory | None  # None in a rehearsal
     builds: Builds = field(init=False)
 
     def wants(self, *names: str) -> bool:
+        """Returns whether any of these cases is to be run."""
         return not self.cases.isdisjoint(names)
 
     def scaled(self, size: int) -> int:
@@ -58,19 +61,21 @@ class Bench:
         return max(size // _TINY_DIVISOR, min(size, 4)) if self.tiny else size
 
     def load(self, requests: int, input_len: int, output_len: int) -> Load:
+        """Returns a Load of these sizes, each scaled down in a rehearsal."""
         return Load(*map(self.scaled, (requests, input_len, output_len)))
 
     def random(self, preset: str, **shape: int) -> list[str]:
-        """Returns the overrides for a preset's shape with random weights."""
+        """Returns the overrides for a preset with random weights, changed by `shape`, or tiny in a rehearsal."""
         changes = TINY_SHAPE if self.tiny else shape
         return [f"model={preset}", "model.weights=random", *(f"model.shape.{k}={v}" for k, v in changes.items())]
 
     def limits(self, batch: int, seq_len: int) -> list[str]:
+        """Returns the overrides for backend=torch with these limits and a short answer."""
         limits = [f"limits.max_batch_size={batch}", f"limits.max_seq_len={seq_len}"]
         return ["backend=torch", *limits, f"generation.max_new_tokens={self.scaled(64)}"]
 
     def placed(self, group: str, overrides: Sequence[str]) -> list[str]:
-        """Returns the overrides with this machine's: each group of cases has a cache, which is deleted after it."""
+        """Returns the overrides plus the output folder and the group's own cache, and the CPU in a rehearsal."""
         cpu = ["hardware=cpu", "backend=torch", "launch.threads=1"] if self.tiny else []
         folders = [f"output_dir={self.out / 'records'}", f"cache_dir={self.work / group}"]
         return [*overrides, *(each for each in cpu if each not in overrides), *folders]
@@ -82,10 +87,11 @@ class Bench:
         return pipeline.plan([*self.placed(empty.name, overrides), *idle, f"output_dir={empty}"])
 
     def discard(self, group: str) -> None:
+        """Deletes a group's models and engines."""
         shutil.rmtree(self.work / group, ignore_errors=True)
 
     def command(self, *words: str) -> Figures:
-        """Returns what `pipeline --json` prints, which has a `status`."""
+        """Runs `pipeline WORDS --json`, and returns what it prints. Raises if it fails, is refused or times out."""
         command = [sys.executable, "-m", "pipeline", *words, "--json"]
         done = subprocess.run(command, cwd=self.out, capture_output=True, text=True, timeout=LIMIT_S)
         self.report.log(f"pipeline {' '.join(words)}\n{done.stderr}")
@@ -96,6 +102,8 @@ class Bench:
         return result
 
     def build(self, name: str, group: str, overrides: Sequence[str], disk_gb: float) -> Build:
+        """Returns a Build that will run `pipeline build` with these overrides. Nothing is built yet."""
+
         def make() -> None:
             stages = self.command("build", *self.placed(group, overrides))["stages"]
             seconds = ", ".join(f"{stage} {stages[stage]['seconds']:.1f} s" for stage in ("convert", "build"))
@@ -104,11 +112,15 @@ class Bench:
         return Build(name, disk_gb, make)
 
     def worker(self, module: str, limit_s: float = LIMIT_S, **job: Any) -> AbstractContextManager[worker.Worker]:
+        """Returns a context manager that starts a Worker for this module of benchmarks.gpu, with the fields `job`."""
         return worker.started(f"benchmarks.gpu.{module}", job, self.work, limit_s)
 
     @contextmanager
     def loaded(self, group: str, engines: Mapping[str, Sequence[str]]) -> Iterator[dict[str, Future[Engine]]]:
-        """Loads engines side by side, each once its build is done. Yields when all are idle, or have failed."""
+        """Loads engines side by side, each once its build is done, and closes them after the block.
+
+        Yields a finished Future for each engine by name, which holds the engine or its error.
+        """
         with ThreadPoolExecutor(max(1, len(engines))) as pool, ExitStack() as stack:
             loads = {}
             for name, overrides in engines.items():
@@ -122,6 +134,7 @@ class Bench:
             yield loads
 
     def _load(self, name: str, overrides: list[str], observer: Observer, stack: ExitStack) -> Engine:
+        """Waits for the build of this name, and returns its loaded engine, which `stack` closes."""
         self.builds.wait_for(name)
         began = self.report.seconds
         engine = stack.enter_context(
@@ -131,12 +144,16 @@ class Bench:
         return engine
 
     def _log_ranks(self) -> None:
+        """Copies the end of each rank 0 log that holds a traceback into the report's log."""
         for log in sorted(self.out.glob("**/logs/rank0.log")):
             if "Traceback" in (text := log.read_text()):
                 self.report.log(f"{log}\n{text[-4000:]}")
 
     def measure(self, figures: Figures, engine: Engine, overrides: Sequence[str], load: Load, passes: int = 1) -> None:
-        """Times a greedy load, checks its answers, and adds the forecasts of a plan with these overrides."""
+        """Times a greedy load. Adds its speeds, its memory and the forecast for `overrides` to `figures`.
+
+        Raises RuntimeError if the answers are not the greedy ones.
+        """
         warm_up = load._replace(requests=min(load.requests, 32), output_len=2)
         timing.timed(engine, timing.random_requests(engine.plan, warm_up))
         times = []
@@ -160,6 +177,10 @@ class Bench:
             figures["forecast"] = {name: getattr(forecast, name).expected for name in names}
 
     def _memory(self, engine: Engine) -> Figures:
+        """Returns the one rank's measured and planned memory, under keys such as `peak_mib` and `forecast_mib`.
+
+        The peak is the driver's count, or the rank's own if the driver gives none.
+        """
         ranks = timing.ranks_of(engine)
         (reported,) = ranks.peak_memory_bytes()
         (rank,) = ranks._replicas[0].supervisor._ranks.values()
@@ -170,6 +191,7 @@ class Bench:
         return {f"{name}_mib": round(size / MIB) for name, size in sizes.items()}
 
     def profile(self, group: str, engines: Mapping[str, Sequence[str]], loads: Sequence[Load]) -> None:
+        """Profiles the loads on each engine, in a worker of its own, and records each as the case NAME_profile."""
         with ExitStack() as stack:
             workers = {
                 name: stack.enter_context(self.worker("profiling", overrides=self.placed(group, each), loads=loads))
@@ -184,6 +206,8 @@ class Bench:
 
 
 class _Planned(Observer):
+    """An Observer that sets `event` once the plan is made."""
+
     def __init__(self) -> None:
         self.event = threading.Event()
 

@@ -12,13 +12,15 @@ _SPARE_GB = 16  # a case may build an engine with other limits, and its plan ask
 
 
 class Build(NamedTuple):
+    """An engine to build: its name, the disk space that it takes, and the function that builds it."""
+
     name: str
     disk_gb: float
     make: Callable[[], object]
 
 
 class Builds:
-    """Makes them in order, one at a time. One that nothing waits for yet starts only if the disk has room."""
+    """Runs builds in order, one at a time, in a thread. One that nothing waits for starts only if the disk has room."""
 
     def __init__(self, builds: list[Build], folder: Path) -> None:
         self._builds, self._folder = builds, folder
@@ -30,7 +32,7 @@ class Builds:
         self._thread.start()
 
     def wait_for(self, name: str) -> object:
-        """Returns what that build returned, or raises its error."""
+        """Waits for the build of this name. Returns what its `make` returned, or raises its error."""
         with self._changed:
             self._needed = max(self._needed, list(self._done).index(name) + 1)
             self._changed.notify_all()
@@ -50,16 +52,19 @@ class Builds:
                 self._changed.notify_all()
 
     def close(self) -> None:
+        """Waits for the current build to finish, and starts no other."""
         with self._changed:
             self._closed = True
             self._changed.notify_all()
         self._thread.join()
 
     def _may_start(self, index: int) -> bool:
+        """Returns whether builds are not paused, and this one either has room on the disk or is waited for."""
         has_room = shutil.disk_usage(self._folder).free / 1e9 > self._builds[index].disk_gb + _SPARE_GB
         return not self._paused and (has_room or index < self._needed)
 
     def _work(self) -> None:
+        """Runs each build when it may start, and keeps its result or its error for `wait_for`."""
         for index, build in enumerate(self._builds):
             with self._changed:
                 while not (self._closed or self._may_start(index)):

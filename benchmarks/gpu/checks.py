@@ -11,7 +11,11 @@ _KEPT_METRICS = ("top1_agreement", "kl", "prefill_kl", "decode_kl", "max_logit_e
 
 
 def run(bench: Bench, figures: Figures, group: str, overrides: Sequence[str], *, compares: bool) -> None:
-    """Runs `pipeline`. Raises unless it ends well on the GPU, and where it `compares`, agrees with transformers."""
+    """Runs `pipeline`, and adds its metrics, checks and stage times to `figures`.
+
+    Raises RuntimeError if a check fails, if it ran on the CPU outside a rehearsal, or if `compares` is set and it made
+    no comparison with transformers.
+    """
     result = bench.command(*bench.placed(group, overrides))
     metrics = result["metrics"]
     figures |= {name: metrics[name] for name in _KEPT_METRICS if name in metrics}
@@ -32,15 +36,17 @@ def run(bench: Bench, figures: Figures, group: str, overrides: Sequence[str], *,
 
 
 def first_command(bench: Bench, figures: Figures) -> None:
-    """The README's first command, with a model that is small enough to carry to a machine with no network."""
+    """Runs the README's first command, with a model that is small enough to carry to a machine with no network."""
     run(bench, figures, "pythia", [f"model={bench.pythia}"], compares=True)
 
 
 def pythia_float32(bench: Bench, figures: Figures) -> None:
+    """Runs Pythia on backend=torch in float32, and checks it against transformers."""
     run(bench, figures, "pythia", [f"model={bench.pythia}", "backend=torch", "dtype=float32"], compares=True)
 
 
 def doctor(bench: Bench, figures: Figures) -> None:
+    """Runs `pipeline doctor --deep`, and adds its trials to `figures`. Raises unless it passes and tried torch."""
     result = bench.command("doctor", "--deep")
     figures["trials"] = [trial for trial in result["trials"] if trial["status"] != "skipped"]
     ours = [trial for trial in figures["trials"] if trial["backend"] == "torch"]

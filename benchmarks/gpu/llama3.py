@@ -22,21 +22,23 @@ _TIMED = ("against_transformers", "llama3_sampling", "held_out_batch", "held_out
 CASES = (*checks.SMALL, "llama3_agreement", *_TIMED)
 
 _MIXED_REQUESTS, _MIXED_INPUTS, _MIXED_OUTPUTS = 64, (32, 512), (16, 256)
-_COMPARED_PROMPTS = (16, 64, 200, 500)  # tokens
+_COMPARED_PROMPTS = (16, 64, 200, 500)  # the prompts' lengths in tokens
 _COMPILE_LIMIT_S, _BATCHING_LIMIT_S = 170, 60
 
 
 def _limits(bench: Bench) -> list[str]:
-    """The KV cache is small, so that transformers fits beside it."""
+    """Returns the overrides for the backend and its limits. The KV cache is small, so that transformers fits too."""
     pool = f"limits.kv_cache_tokens={bench.scaled(40_960)}"
     return [*bench.limits(bench.scaled(ROWS), bench.scaled(2304)), pool]
 
 
 def _saved_model(bench: Bench) -> list[str]:
+    """Returns the overrides that load the model that transformers saved."""
     return [f"model={_folder(bench)}", *_limits(bench)]
 
 
 def _folder(bench: Bench) -> Path:
+    """Returns the folder in which transformers saves its model."""
     return bench.work / GROUP / "model"
 
 
@@ -49,7 +51,10 @@ def _random_model(bench: Bench) -> Figures:
 
 
 def builds(bench: Bench) -> list[Build]:
+    """Returns this group's one build, or an empty list if no wanted case needs it."""
+
     def save_and_build() -> Figures:
+        """Saves the model, a tokenizer and prompts.txt, and builds. Returns transformers' own bfloat16 error."""
         model = _random_model(bench)
         _folder(bench).mkdir(parents=True)
         with bench.worker("peer", mode="save", folder=str(_folder(bench)), **model) as saver:
@@ -67,6 +72,7 @@ def builds(bench: Bench) -> list[Build]:
 
 
 def run(bench: Bench) -> None:
+    """Runs the wanted checks and then the timed cases of this group, and records them in the report."""
     preset = [*bench.random("llama3_8b"), *_limits(bench)]
     requests = _mixed_requests(bench, preset)
     work = {
@@ -76,6 +82,7 @@ def run(bench: Bench) -> None:
     with ExitStack() as stack:
 
         def start_peer(mode: str, limit_s: float) -> Worker:
+            """Returns a new transformers worker, which warms up on the mixed requests in this mode."""
             return stack.enter_context(bench.worker("peer", limit_s, mode=mode, **work, **_random_model(bench)))
 
         peers = {}
@@ -107,7 +114,7 @@ def run(bench: Bench) -> None:
 
 
 def _check(bench: Bench) -> None:
-    """Runs the checks side by side, since none is timed."""
+    """Runs the wanted pass-or-fail cases side by side, since none is timed, and records them in the report."""
 
     def check(name: str) -> None:
         with bench.report.case(name) as figures:
@@ -119,12 +126,14 @@ def _check(bench: Bench) -> None:
 
 
 def _agreement(bench: Bench, figures: Figures) -> None:
+    """Checks the engine's logits against transformers', and adds the metrics to `figures`. Raises if they disagree."""
     figures["transformers_in_bfloat16"] = bench.builds.wait_for(GROUP)
     work = [f"prompts.file={bench.work / 'prompts.txt'}", "evaluate=accuracy"]
     checks.run(bench, figures, GROUP, [*_saved_model(bench), *work], compares=True)
 
 
 def _mixed_requests(bench: Bench, overrides: list[str]) -> list[GenerateRequest]:
+    """Returns requests of random tokens, whose input and output lengths vary but are the same in every run."""
     plan, chosen = bench.plan(overrides), random.Random(0)
     requests = []
     for _ in range(bench.scaled(_MIXED_REQUESTS)):
@@ -136,7 +145,10 @@ def _mixed_requests(bench: Bench, overrides: list[str]) -> list[GenerateRequest]
 def _against_transformers(
     figures: Figures, engine: Engine, requests: list[GenerateRequest], peers: dict[str, Worker]
 ) -> None:
-    """Each side has warmed up. A mode that fails is left out, and named."""
+    """Times the requests on the engine and on each peer. Adds the rates to `figures`, with our `ratio` to the best.
+
+    If a peer fails, raises RuntimeError after the other figures have been added.
+    """
     timing.timed(engine, requests)
     timings, _ = timing.timed(engine, requests)
     figures |= timings.counts() | timings.speed_metrics()

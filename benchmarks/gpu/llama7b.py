@@ -13,11 +13,11 @@ GROUP = "llama7b"
 _FLOAT, _SMALL = "llama7b_float16", "held_out_1b"
 _DTYPES = ("float16", "fp8", "int8", "int4")
 _DISK_GB = {_FLOAT: 14, "llama7b_fp8": 7, "llama7b_int8": 7, "llama7b_int4": 4, _SMALL: 3}
-_SMALL_SHAPE = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}  # Llama 3.2 1B's
+_SMALL_SHAPE = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}  # as in Llama 3.2 1B
 _SMALL_BATCH = 64
 CASES = ("llama7b_command", *_DISK_GB)
 
-_MOST_KL = 0.5  # between two unrelated random models it is above 1
+_MOST_KL = 0.5  # the KL between two unrelated random models is above 1
 
 
 def _engines(bench: Bench) -> dict[str, list[str]]:
@@ -30,7 +30,10 @@ def _engines(bench: Bench) -> dict[str, list[str]]:
 
 
 def builds(bench: Bench) -> list[Build]:
-    """The 16-bit build converts the checkpoint that the others start from."""
+    """Returns the builds of the wanted cases.
+
+    Any 7B case brings the float16 build, which converts the checkpoint that the others start from.
+    """
     wanted = set(bench.cases)
     if any(name.startswith(GROUP) for name in wanted):
         wanted.add(_FLOAT)
@@ -39,6 +42,7 @@ def builds(bench: Bench) -> list[Build]:
 
 
 def run(bench: Bench) -> None:
+    """Runs the wanted cases of this group, records them in the report, and then profiles them if asked to."""
     if bench.wants("llama7b_command"):  # alone, since its KV cache takes the GPU's free memory
         with bench.report.case("llama7b_command") as figures:
             bench.builds.wait_for(_FLOAT)
@@ -61,6 +65,7 @@ def run(bench: Bench) -> None:
 
 
 def _has_loaded(engine: Future[Engine] | None) -> bool:
+    """Returns whether the engine was asked for, and loaded without an error."""
     return engine is not None and engine.exception() is None
 
 

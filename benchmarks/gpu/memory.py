@@ -10,6 +10,8 @@ _POLL_S = 0.25
 
 
 class GpuMemory:
+    """Polls one GPU in a thread, until `close`, and keeps each process's peak memory."""
+
     def __init__(self, uuid: str) -> None:
         pynvml.nvmlInit()
         self._gpu = pynvml.nvmlDeviceGetHandleByUUID(uuid)
@@ -18,7 +20,7 @@ class GpuMemory:
         threading.Thread(target=self._poll, daemon=True).start()
 
     def peak(self, pid: int) -> int:
-        """Returns bytes, or 0 for a process that the driver does not list, as in some containers."""
+        """Returns the process's peak in bytes, or 0 if the driver does not list the process, as in some containers."""
         self._read()
         return self._peaks[pid]
 
@@ -26,6 +28,7 @@ class GpuMemory:
         self._closed.set()
 
     def _read(self) -> None:
+        """Updates the peaks from the driver. Does nothing if the driver does not allow it."""
         with suppress(pynvml.NVMLError_NotSupported, pynvml.NVMLError_NoPermission):
             for process in pynvml.nvmlDeviceGetComputeRunningProcesses(self._gpu):
                 self._peaks[process.pid] = max(self._peaks[process.pid], process.usedGpuMemory or 0)

@@ -14,14 +14,17 @@ from pipeline.spec.plan import Plan
 GROUP = "mistral"
 _OFFLINE = ("mistral_short", "mistral_long", "mistral_sampling", "held_out_long_prompts")
 CASES = (*_OFFLINE, "server")
-_POOL_SHARE = 0.98  # a request that had to wait for blocks would then run alone, to its end
+# The share of the KV cache that a load fills. A request that had to wait for blocks would then run alone, to its end.
+_POOL_SHARE = 0.98
 
 
 def _overrides(bench: Bench) -> list[str]:
+    """Returns the overrides of the engine that the offline cases share."""
     return [*bench.random("mistral7b"), *bench.limits(bench.scaled(bench.batch), bench.scaled(2304))]
 
 
 def builds(bench: Bench) -> list[Build]:
+    """Returns this group's one build, or an empty list if none of its cases is wanted."""
     return [bench.build(GROUP, GROUP, _overrides(bench), disk_gb=15)] if bench.wants(*CASES) else []
 
 
@@ -32,6 +35,7 @@ def _full_batch(plan: Plan, length: int) -> Load:
 
 
 def run(bench: Bench) -> None:
+    """Runs the wanted cases of this group, and records them in the report."""
     if bench.wants(*_OFFLINE):
         _offline(bench)
     if bench.wants("server"):
@@ -41,7 +45,10 @@ def run(bench: Bench) -> None:
 
 
 def _offline(bench: Bench) -> None:
-    """NVIDIA queues thousands of requests at once. Whole batches give the same load in less time."""
+    """Runs the wanted offline cases on one engine, and then profiles them if asked to.
+
+    NVIDIA's benchmarks queue thousands of requests at once. Whole batches give the same load in less time.
+    """
     overrides = _overrides(bench)
     with bench.loaded(GROUP, {GROUP: overrides}) as loaded:
         engine = loaded[GROUP].result()
@@ -63,7 +70,10 @@ def _offline(bench: Bench) -> None:
 
 
 def _server(bench: Bench, figures: Figures) -> None:
-    """The ratio is that of the slowest way through the server. The `openai` client's answers are checked last."""
+    """Adds the server's throughput to `figures`. Their `ratio` is the slowest route's rate over the offline rate.
+
+    The `openai` client's answers are checked last.
+    """
     clients, input_len, output_len = bench.load(ROWS, 128, 128)
     overrides = bench.placed(GROUP, [*bench.random("mistral7b"), "backend=torch"])
     measure_server(overrides, figures.__setitem__, clients=clients, input_len=input_len, output_len=output_len)

@@ -16,7 +16,7 @@ _COMPARED_TOKENS = 256
 
 
 def _random_model(shape: dict[str, Any], device: str) -> Any:
-    """Returns the same weights in every process."""
+    """Returns a random bfloat16 model of this shape, which has the same weights in every process."""
     torch.manual_seed(0)
     config = AutoConfig.for_model(**shape, bos_token_id=None, eos_token_id=None)
     with torch.device(device):
@@ -25,10 +25,11 @@ def _random_model(shape: dict[str, Any], device: str) -> Any:
 
 @contextmanager
 def _saved(model: Any, folder: str) -> Iterator[Measure]:
-    """Measures how far transformers in bfloat16 is from itself in float32, to set beside the engine's error."""
+    """Saves the model in `folder`, and yields a function that compares it in bfloat16 with itself in float32."""
     model.save_pretrained(folder, max_shard_size="2GB")
 
     def own_error() -> dict[str, float]:
+        """Returns `top1_agreement` and `kl` over random tokens. The model is left in float32."""
         ids = torch.randint(model.config.vocab_size, (4, _COMPARED_TOKENS // 4), device=model.device)
         narrow = model(ids).logits.float().log_softmax(-1)
         exact = model.float()(ids).logits.log_softmax(-1)
@@ -42,13 +43,17 @@ def _saved(model: Any, folder: str) -> Iterator[Measure]:
 
 @contextmanager
 def _static_cache(model: Any, prompts: list[list[int]], lengths: list[int]) -> Iterator[Measure]:
-    """One padded batch, which runs until its longest answer ends. On a GPU, `generate` compiles the decode step."""
+    """Warms up, and yields a function that times `generate` and returns `seconds`, `output_tokens` and `compiled`.
+
+    The prompts are one padded batch, which runs until its longest answer ends. On a GPU the decode step is compiled.
+    """
     width = max(map(len, prompts))
     ids = torch.tensor([[0] * (width - len(each)) + each for each in prompts], device=model.device)
     mask = torch.tensor([[0] * (width - len(each)) + [1] * len(each) for each in prompts], device=model.device)
     cache = StaticCache(config=model.config, max_cache_len=width + max(lengths))  # one, so that graphs are reused
 
     def timed(new_tokens: int) -> dict[str, float]:
+        """Generates the batch. Returns `seconds`, and the `output_tokens` that are within each request's length."""
         cache.reset()
         started = time.perf_counter()
         settings = {"max_new_tokens": new_tokens, "do_sample": False, "pad_token_id": 0}
@@ -64,7 +69,10 @@ def _static_cache(model: Any, prompts: list[list[int]], lengths: list[int]) -> I
 
 @contextmanager
 def _continuous_batching(model: Any, prompts: list[list[int]], lengths: list[int]) -> Iterator[Measure]:
-    """With transformers' own choice of attention, CUDA graphs and overlap, and a cache that holds every request."""
+    """Warms up, and yields a function that times the requests and returns `seconds`, `output_tokens` and `attention`.
+
+    transformers makes its own choice of attention, CUDA graphs and overlap. The cache holds every request.
+    """
     blocks = sum((len(prompt) + length) // _BLOCK_SIZE + 1 for prompt, length in zip(prompts, lengths, strict=True))
     batching = ContinuousBatchingConfig(
         num_blocks=2 * blocks,  # it stops taking prompts well before the cache is full
@@ -76,6 +84,7 @@ def _continuous_batching(model: Any, prompts: list[list[int]], lengths: list[int
     with model.continuous_batching_context_manager(greedy, continuous_batching_config=batching) as manager:
 
         def timed(most_tokens: int) -> dict[str, float]:
+            """Answers every prompt with at most `most_tokens`, and returns `seconds` and `output_tokens`."""
             started = time.perf_counter()
             for prompt, length in zip(prompts, lengths, strict=True):
                 manager.add_request(prompt, max_new_tokens=min(length, most_tokens))
@@ -96,6 +105,7 @@ _MODES = {"save": _saved, "static_cache": _static_cache, "continuous_batching": 
 
 @contextmanager
 def _warmed_up(mode: str, shape: dict[str, Any], device: str, **arguments: Any) -> Iterator[Measure]:
+    """Makes the random model, prepares one of _MODES with it, and yields the function that measures."""
     with torch.no_grad(), _MODES[mode](_random_model(shape, device), **arguments) as measure:
         yield measure
 

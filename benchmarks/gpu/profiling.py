@@ -19,17 +19,19 @@ from pipeline.spec.plan import Plan
 from pipeline.worker.rank import load_engine as load_runtime
 
 _TOP_KERNELS = 14
-_MOST_STEPS = 8  # in a window
+_MOST_STEPS = 8  # the most steps in one profiled window
 
 
 class Span(NamedTuple):
+    """One run of a kernel. The times are in microseconds."""
+
     name: str
     start: float
     end: float
 
 
 def _steps(runtime: Runtime, count: int, on_gpu: bool) -> float:
-    """Returns the mean milliseconds of this many steps."""
+    """Runs this many steps, and returns the mean milliseconds of a step."""
     if on_gpu:
         torch.cuda.synchronize()
     started = time.perf_counter()
@@ -54,7 +56,10 @@ def own_times(spans: Sequence[Span]) -> tuple[list[tuple[str, float]], float]:
 
 
 def _window(runtime: Runtime, count: int, on_gpu: bool) -> dict[str, Any]:
-    """Returns the profile of the next steps. On a CPU, operators stand for kernels."""
+    """Runs `count` steps, and as many again under the profiler. On a CPU, operators stand for kernels.
+
+    Returns `step_ms`, `profiled_step_ms`, the `kernels` that take the most time, and on a GPU `idle_share`.
+    """
     window: dict[str, Any] = {"step_ms": _steps(runtime, count, on_gpu)}
     with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as profiler:
         window["profiled_step_ms"] = _steps(runtime, count, on_gpu)
@@ -76,6 +81,7 @@ def _window(runtime: Runtime, count: int, on_gpu: bool) -> dict[str, Any]:
 
 
 def _windows(runtime: Runtime, plan: Plan, load: Load) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Runs a load, and yields a title and a profile for its prefill, if it has several requests, and its decoding."""
     on_gpu = plan.device.is_gpu
     count = min(_MOST_STEPS, max(1, load.output_len // 4))
     requests = random_requests(plan, load)
@@ -97,6 +103,7 @@ def _windows(runtime: Runtime, plan: Plan, load: Load) -> Iterator[tuple[str, di
 
 @contextmanager
 def _warmed_up(overrides: list[str], loads: list[list[int]]) -> Iterator[Measure]:
+    """Loads a rank in this process, and yields a function that returns the loads' profiles by title."""
     plan = pipeline.plan(overrides)
     runtime = load_runtime(plan, 0, World(plan.engine.parallel))
     runtime.warm_up()

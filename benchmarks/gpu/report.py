@@ -24,11 +24,13 @@ TARGETS = {
     "llama3_sampling": ("ratio", 0.95),
     "server": ("ratio", 0.9),
 }
-MEMORY_RATIOS = (1, 1.1)
-SPEED_ERROR = 0.15
+MEMORY_RATIOS = (1, 1.1)  # the range that forecast memory over peak memory should be in
+SPEED_ERROR = 0.15  # the largest relative error that a forecast of throughput should have
 
 
 class Report:
+    """The figures of each case, kept in `folder` as results.json and results.md. Creating one empties log.txt."""
+
     def __init__(self, folder: Path, machine: Figures) -> None:
         self.cases: dict[str, Figures] = {}
         self._folder, self._machine = folder, machine
@@ -38,23 +40,30 @@ class Report:
 
     @property
     def seconds(self) -> float:
+        """Returns the seconds since the report was created."""
         return round(time.monotonic() - self._started, 1)
 
     @property
     def failures(self) -> list[str]:
+        """Returns the names of the cases that raised an error. A missed target is not a failure."""
         return [name for name, figures in self.cases.items() if "error" in figures]
 
     def say(self, text: str) -> None:
+        """Prints a line of progress, and logs it."""
         print(f"{self.seconds:6.1f} s  {text}", flush=True)
         self.log(text)
 
     def log(self, text: str) -> None:
+        """Appends the text to log.txt, with the time."""
         with self._lock, (self._folder / "log.txt").open("a") as file:
             file.write(f"--- {self.seconds} s: {text}\n")
 
     @contextmanager
     def case(self, name: str) -> Iterator[Figures]:
-        """Yields the figures to fill in, with a `summary` for the table. An error is recorded, and not raised."""
+        """Yields the dict for a case to fill with its figures and a `summary`. Then saves and prints the result.
+
+        An error in the block is recorded as the figure `error`, and is not raised.
+        """
         figures: Figures = {}
         began = self.seconds
         try:
@@ -71,6 +80,7 @@ class Report:
         self.say(f"{name}: {_verdict(name, figures)}. {figures.get('summary', '')} {figures.get('error', '')[-1500:]}")
 
     def markdown(self) -> str:
+        """Returns results.md: the machine, the cases' verdicts, forecasts beside measurements, and any profiles."""
         sections = [", ".join(f"{name} {value}" for name, value in self._machine.items())]
         rows, speeds, memories, profiles = [], [], [], []
         for name, figures in self.cases.items():
@@ -92,10 +102,12 @@ class Report:
 
 
 def _met(condition: bool) -> str:
+    """Returns "met" or "MISSED"."""
     return "met" if condition else "MISSED"
 
 
 def _verdict(name: str, figures: Figures) -> str:
+    """Returns "FAILED" after an error, "ok" for a case with no target, and otherwise "met" or "MISSED"."""
     if "error" in figures:
         return "FAILED"
     if name not in TARGETS:
@@ -105,6 +117,7 @@ def _verdict(name: str, figures: Figures) -> str:
 
 
 def _speed_row(name: str, figures: Figures) -> list[str]:
+    """Returns the cells that set a case's throughput and latencies beside their forecasts."""
     forecast = figures["forecast"]
     measured, expected = figures["output_tokens_per_s"], forecast["output_tokens_per_s"]
     error = expected / measured - 1
@@ -115,12 +128,14 @@ def _speed_row(name: str, figures: Figures) -> list[str]:
 
 
 def _memory_row(name: str, memory: Figures) -> list[str]:
+    """Returns the cells that set a case's peak memory beside its forecast."""
     peak, forecast = memory["peak_mib"], memory["forecast_mib"]
     least, most = MEMORY_RATIOS
     return [name, f"{peak:,.0f}", f"{forecast:,.0f}", f"{forecast / peak:.3f}", _met(least <= forecast / peak <= most)]
 
 
 def _profile(title: str, window: Figures) -> str:
+    """Returns one profiled window as Markdown: the time of a step, and a table of its kernels."""
     text = f"**{title}:** {window['step_ms']:.2f} ms a step, and {window['profiled_step_ms']:.2f} under the profiler"
     if "idle_share" in window:
         text += f", of which the GPU is idle for {window['idle_share']:.1%}"
@@ -132,5 +147,6 @@ def _profile(title: str, window: Figures) -> str:
 
 
 def _table(headings: list[str], rows: list[list[str]]) -> str:
+    """Returns a Markdown table."""
     lines = [headings, ["---"] * len(headings), *rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -13,6 +13,7 @@ _PASSES = 2
 
 
 def sampled_against_greedy(bench: Bench, figures: Figures, engine: Engine) -> None:
+    """Times greedy and sampled decoding in turns. Adds each pass, their `ratio` and a `summary` to `figures`."""
     load = bench.load(ROWS, 128, 128)
     for sampling in _WAYS.values():
         timing.timed(engine, timing.random_requests(engine.plan, load._replace(output_len=2), **sampling))

@@ -25,13 +25,18 @@ _random = np.random.default_rng(0)
 
 
 class Load(NamedTuple):
+    """A number of requests, and the prompt tokens and output tokens of each."""
+
     requests: int
     input_len: int
     output_len: int
 
 
 def ranks_of(engine: Engine) -> Ranks:
-    """`generate` gives no times, and one length for all answers. `pipeline evaluate` submits to the ranks too."""
+    """Returns the engine's private Ranks, to which `pipeline evaluate` submits too.
+
+    `Engine.generate` will not do, since it gives no times, and takes one length for all answers.
+    """
     return engine._ranks
 
 
@@ -43,11 +48,15 @@ def random_request(plan: Plan, input_len: int, output_len: int, **sampling: Any)
 
 
 def random_requests(plan: Plan, load: Load, **sampling: Any) -> list[GenerateRequest]:
+    """Returns a new `random_request` for each request of the load."""
     return [random_request(plan, load.input_len, load.output_len, **sampling) for _ in range(load.requests)]
 
 
 def timed(engine: Engine, requests: Sequence[GenerateRequest]) -> tuple[Timings, list[GenerateOutput]]:
-    """Returns the times, from the first request to the last answer, and the answers in order."""
+    """Submits all of the requests at once. Returns their Timings, and the answers in order.
+
+    Raises if a request fails, has an answer of the wrong length, or reuses a cached prefix.
+    """
     arrived: SimpleQueue[tuple[int, Any, float]] = SimpleQueue()
 
     def receive(index: int, answer: Any) -> None:

@@ -19,7 +19,10 @@ Measure = Callable[[], Any]
 
 
 class Worker:
-    """Runs `python -m module`, which calls `work`. Waiting raises if it fails or passes its time limit."""
+    """A process that runs `python -m module`, where the module calls `work` with the job.
+
+    Waiting for the process raises RuntimeError if it fails or passes its time limit.
+    """
 
     def __init__(self, module: str, job: dict[str, Any], log: Path, limit_s: float) -> None:
         self._log, self._limit_s = log, limit_s
@@ -32,10 +35,11 @@ class Worker:
         self._ready = self._reader.submit(self._process.stdout.readline)
 
     def wait_until_ready(self) -> None:
+        """Waits for the warm-up. Raises RuntimeError if it fails, or ends later than `limit_s` after the start."""
         self._reply(self._ready, self._started + self._limit_s - time.monotonic())
 
     def measure(self) -> Any:
-        """Returns the result. The process has ended by then, so its memory is free."""
+        """Has the warmed-up process measure, and returns its result. The process is then ended, to free its memory."""
         self.wait_until_ready()
         print("go", file=self._process.stdin, flush=True)
         result = self._reply(self._reader.submit(self._process.stdout.readline), self._limit_s)
@@ -43,11 +47,12 @@ class Worker:
         return result
 
     def settle(self) -> None:
-        """Returns once the process is idle or gone. `measure` then raises any error."""
+        """Waits until the process has warmed up or failed. A failure is raised only by a later `measure`."""
         with suppress(RuntimeError):
             self.wait_until_ready()
 
     def close(self) -> None:
+        """Kills the process and its children."""
         with suppress(psutil.NoSuchProcess):
             for process in [*self._process.children(recursive=True), self._process]:
                 with suppress(psutil.NoSuchProcess):
@@ -56,6 +61,7 @@ class Worker:
         self._reader.shutdown(wait=False)
 
     def _reply(self, line: Any, timeout: float) -> Any:
+        """Returns the JSON value in the future `line`. If none comes in time, kills the process and raises."""
         with suppress(TimeoutError):
             if text := line.result(max(timeout, 0)):
                 return json.loads(text)
@@ -66,6 +72,7 @@ class Worker:
 
 @contextmanager
 def started(module: str, job: dict[str, Any], folder: Path, limit_s: float) -> Iterator[Worker]:
+    """Yields a new Worker, with a temporary log in `folder`, and kills it after the block."""
     with NamedTemporaryFile(dir=folder, suffix=".log") as log:
         worker = Worker(module, job, Path(log.name), limit_s)
         try:
@@ -75,7 +82,10 @@ def started(module: str, job: dict[str, Any], folder: Path, limit_s: float) -> I
 
 
 def work(warmed_up: Callable[..., AbstractContextManager[Measure]]) -> None:
-    """The worker's side. `warmed_up` takes the job's fields, and gives the function that measures."""
+    """Runs the worker's side: reads the job, warms up, waits for its turn, and prints the measurement as JSON.
+
+    `warmed_up` takes the job's fields, and yields the function that measures.
+    """
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # libraries print too
     with warmed_up(**json.loads(input())) as measure:

@@ -30,7 +30,7 @@ _WAYS = (
     ("chat", True, False),
 )
 _CLIENT_PROCESSES = 4
-_SPARE_TOKENS = 256  # of the KV cache for each request, whose last block is seldom full
+_SPARE_TOKENS = 256  # extra KV cache for each request, whose last block is seldom full
 # Greedy decoding of random weights repeats a few tokens, which would flatter the detokenizer.
 _SAMPLING = {"temperature": 1.0, "ignore_eos": True}
 
@@ -43,9 +43,11 @@ class Work:
         self._random = random.Random(0)
 
     def prompt(self, added_tokens: int = 0) -> str:
+        """Returns a new prompt that has `input_len` tokens once a chat template has added `added_tokens`."""
         return "".join(self._random.choices(self._words, k=self._input_len - added_tokens))
 
     def body(self, output_len: int, *, chat: bool, stream: bool) -> Json:
+        """Returns the body of a sampled request with a new prompt, whose answer has exactly `output_len` tokens."""
         body: Json = {"max_tokens": output_len, "stream": stream, **_SAMPLING}
         if stream:
             body["stream_options"] = {"include_usage": True}
@@ -63,9 +65,10 @@ def measure_server(
     output_len: int = 128,
     waves: int = 2,
 ) -> None:
-    """Calls `record` with each result. Each client sends `waves` requests, one after another.
+    """Calls `record` with the name and the figures of each result: offline, each of _WAYS, and openai_client.
 
-    The server and the offline engine load side by side, and then take turns. Raises if an answer is wrong.
+    Each client sends `waves` requests, one after another. The server and the offline engine load side by side, and then
+    take turns. Raises RuntimeError if an answer is wrong.
     """
     with ExitStack() as held:
         folder = Path(held.enter_context(TemporaryDirectory()))
@@ -101,6 +104,7 @@ def measure_server(
 
 @contextmanager
 def _started(command: list[str]) -> Iterator[psutil.Popen]:
+    """Yields the command's process, with pipes for its input and output, and terminates it after the block."""
     with psutil.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield process
@@ -110,7 +114,7 @@ def _started(command: list[str]) -> Iterator[psutil.Popen]:
 
 
 def _url(server: psutil.Popen) -> str:
-    """Waits until the server is ready, and returns its address."""
+    """Waits until the server is ready, and returns its address. Raises RuntimeError if the server does not start."""
     said = ""
     for line in server.stdout:
         said += line
@@ -128,7 +132,7 @@ def _cpu_seconds(process: psutil.Process) -> float:
 
 
 def _offline(engine: Engine, work: Work, requests: int, output_len: int) -> float:
-    """Returns output tokens a second."""
+    """Returns the offline engine's output tokens a second, over this many new prompts."""
     prompts = [work.prompt() for _ in range(requests)]
     started = time.perf_counter()
     answers = engine.generate(prompts, max_new_tokens=output_len, **_SAMPLING)
@@ -136,7 +140,10 @@ def _offline(engine: Engine, work: Work, requests: int, output_len: int) -> floa
 
 
 def _served(url: str, generators: Sequence[psutil.Popen], clients: list[list[Json]]) -> float:
-    """Returns output tokens a second. `clients` has the bodies that each client sends."""
+    """Returns the server's output tokens a second. `clients` has the bodies that each client sends.
+
+    Raises RuntimeError if a client fails, or if an answer has the wrong length.
+    """
     address, example = urlsplit(url), clients[0][0]
     path = "/v1/chat/completions" if "messages" in example else "/v1/completions"
     target = {"host": address.hostname, "port": address.port, "path": path}
@@ -154,7 +161,10 @@ def _served(url: str, generators: Sequence[psutil.Popen], clients: list[list[Jso
 
 
 def _check_client(url: str, engine: Engine, work: Work, output_len: int) -> int:
-    """Holds what the `openai` client gets to the offline engine's greedy answer. Returns the number of checks."""
+    """Checks that the `openai` client gets the offline engine's greedy answers. Returns the number of checks.
+
+    Raises RuntimeError if an answer differs.
+    """
     asked = {"model": "any", "max_tokens": output_len, "temperature": 0}
     prompt, messages = work.prompt(), [{"role": "user", "content": work.prompt(TEMPLATE_TOKENS)}]
     chat_ids = engine.tokenizer.encode(f"<|user|>{messages[0]['content']}<|assistant|>")
@@ -163,6 +173,7 @@ def _check_client(url: str, engine: Engine, work: Work, output_len: int) -> int:
     (chat,) = engine.generate([chat_ids], max_new_tokens=output_len, temperature=0, ignore_eos=True)
 
     def ask(route: Any, salt: str, **fields: Any) -> Any:
+        """Returns the route's response or stream. A new `salt` stops the request from reusing a cached prefix."""
         return route.create(**asked, **fields, extra_body={"ignore_eos": True, "cache_salt": salt})
 
     with OpenAI(base_url=url, api_key="none", max_retries=0) as client:

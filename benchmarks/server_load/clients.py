@@ -50,6 +50,7 @@ class Client(asyncio.Protocol):
 
 
 def _is_whole(response: bytearray) -> bool:
+    """Returns whether all of an HTTP response has arrived, by its Content-Length or its last chunk."""
     head_end = response.find(b"\r\n\r\n")
     if head_end < 0:
         return False
@@ -60,6 +61,7 @@ def _is_whole(response: bytearray) -> bool:
 
 
 def _request(job: Json, body: Json) -> bytes:
+    """Returns the bytes of an HTTP POST of `body` to the job's host and path."""
     data = json.dumps(body).encode()
     head = f"POST {job['path']} HTTP/1.1\r\nHost: {job['host']}\r\nContent-Length: {len(data)}\r\n\r\n"
     return head.encode() + data
@@ -80,12 +82,14 @@ def _output_tokens(raw: bytes) -> int:
 
 
 def _text(choice: Json) -> str:
+    """Returns the text in a choice of a completion or a chat, streamed or not."""
     if "text" in choice:
         return choice["text"]
     return (choice.get("delta") or choice["message"])["content"]
 
 
 async def _run(job: Json) -> Json:
+    """Runs a job's clients at once. Returns the times `started` and `ended`, and each client's raw `responses`."""
     loop = asyncio.get_running_loop()
     clients = [Client([_request(job, body) for body in bodies]) for bodies in job["clients"]]
     started = time.monotonic()  # the same clock in every process
@@ -95,6 +99,7 @@ async def _run(job: Json) -> Json:
 
 
 def main() -> None:
+    """Runs each job on standard input. Prints the times `started` and `ended`, and each answer's count of `tokens`."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     for line in sys.stdin:

@@ -7,10 +7,10 @@ from string import ascii_lowercase
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-_SPACE = "Ġ"  # as byte-level vocabularies spell it
+_SPACE = "Ġ"  # a space, as byte-level vocabularies spell it
 _SPECIAL = ["<|user|>", "<|assistant|>"]
 _TEMPLATE = "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}{% endfor %}<|assistant|>"
-TEMPLATE_TOKENS = 2  # that it adds to a chat of one message
+TEMPLATE_TOKENS = 2  # the tokens that the template adds to a chat of one message
 
 
 def write_tokenizer(folder: Path, vocab_size: int) -> list[str]:
