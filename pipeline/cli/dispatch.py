@@ -98,9 +98,8 @@ def _check_command_line(line: CommandLine) -> None:
         raise Refused("-p goes only with --cfg, to print one section or value. A prompt is given as prompts.text=...")
 
     if line.overrides and not COMMANDS[line.command].reads_settings and not line.flags.cfg:
-        key = line.overrides[0].partition("=")[0]  # the value may be a secret
-        warning = f"`pipeline {line.command}` reads no settings, so {key} has no effect."
-        Terminal(stderr=True).print(warning, "yellow")
+        warning = f"`pipeline {line.command}` reads no settings, so {line.overrides[0]} has no effect."
+        Terminal(stderr=True).print(mask_typed_secrets(warning, line.overrides), "yellow")
 
 
 def _handler_name(line: CommandLine) -> str:
