@@ -32,8 +32,7 @@ def test_the_forecast_is_just_above_the_peak_when_the_work_fills_the_limits(mode
     with pipeline.load([*model, *limits, *overrides]) as engine:
         engine.generate([[5 + row] * (length - 40) for row in range(batch)], max_new_tokens=40, ignore_eos=True)
         engine.score([[5] * length])
-        ratios = [
-            rank.memory.total / peak for rank, peak in zip(engine.plan.ranks, engine._ranks.peak_memory(), strict=True)
-        ]
+        peaks = engine._ranks.peak_memory_bytes()
+        ratios = [rank.memory.total / peak for rank, peak in zip(engine.plan.ranks, peaks, strict=True)]
     assert min(ratios) >= 1
     assert max(ratios) <= 1.15

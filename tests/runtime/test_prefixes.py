@@ -202,7 +202,7 @@ def test_timed_passes_reuse_nothing_unless_asked(cli, shared, monkeypatch, more,
     timed, summary = [], timing.summarize_passes
     monkeypatch.setattr(timing, "summarize_passes", lambda each: timed.extend(each) or summary(each))
     cli(*shared, "evaluate.parity=false", *more)
-    assert [each.cached > 0 for each in timed] == [reuses] * passes
+    assert [each.num_cached_tokens > 0 for each in timed] == [reuses] * passes
 
 
 def test_timings_that_ask_for_reuse_are_told_when_there_is_none(shared):
