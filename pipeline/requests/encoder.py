@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from pipeline.config.schema import PromptSettings
 from pipeline.errors import Refused
-from pipeline.models.tokenizer import Tokenizer
+from pipeline.models.tokenizer import Tokenizer, continues_final_message
 from pipeline.requests.limits import PromptBudget
 from pipeline.requests.messages import find_reserved_argument
 from pipeline.requests.template_checks import CONTENT_ARGUMENTS, ChatChecker
@@ -80,6 +80,7 @@ class PromptEncoder:
             token_ids=tuple(ids),
             dropped_tokens=num_dropped,
             templated=self.uses_chat,
+            continues_message=self.uses_chat and continues_final_message(self._template_args(row)),
             system=row.system,
             template_args=row.chat_template_kwargs or None,
         )
@@ -165,7 +166,11 @@ class PromptEncoder:
         system = row.system or self.settings.system
         if system and not any(message.is_system for message in chat):
             chat = (Message("system", system), *chat)
-        return chat, (self.settings.template_args or {}) | row.chat_template_kwargs
+        return chat, self._template_args(row)
+
+    def _template_args(self, row: PromptRow) -> TemplateArgs:
+        """Returns `prompts.template_args`, overridden by the row's own."""
+        return (self.settings.template_args or {}) | row.chat_template_kwargs
 
     def _truncate_text(self, tokenizer: Tokenizer, text: str, ids: list[int], max_tokens: int) -> list[int]:
         """Returns `ids` with the text's tokens cut to fit. The special tokens around the text, such as BOS, stay.

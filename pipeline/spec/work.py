@@ -109,6 +109,7 @@ class Prompt(Frozen, frozen=True):
     token_ids: tuple[int, ...]
     dropped_tokens: int = 0  # the tokens that truncation cut
     templated: bool = False  # a chat template was applied
+    continues_message: bool = False  # the template left the last message open, for the answer to continue
     # The settings of the prompt's own row, if it had any.
     system: str | None = None
     template_args: dict[str, Any] | None = None
@@ -120,8 +121,7 @@ class Prompt(Frozen, frozen=True):
 
     def request(self, generation: Generation) -> "GenerateRequest":
         """Returns the request that generates an answer to this prompt."""
-        template_args = self.template_args or {}
-        continues_text = not self.templated or bool(template_args.get("continue_final_message"))
+        continues_text = not self.templated or self.continues_message
         return GenerateRequest(self.token_ids, generation, continues_text=continues_text)
 
 

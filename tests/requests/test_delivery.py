@@ -121,6 +121,16 @@ def test_the_final_message_is_continued_as_in_transformers(own_llama, template):
     assert ours == rendered(own_llama, chat, add_generation_prompt=False, continue_final_message=True)
 
 
+@pytest.mark.parametrize(
+    ("setting", "own", "continues"),
+    [(True, {}, True), (False, {"continue_final_message": True}, True), (True, {"continue_final_message": False}, False)],
+)
+def test_an_answer_continues_the_text_of_a_message_that_was_left_open(own_llama, setting, own, continues):
+    row = {"messages": [HI, YO], "chat_template_kwargs": own}
+    plan = planned(own_llama, [row], f"prompts.template_args.continue_final_message={setting}")
+    assert plan.prompts[0].request(plan.generation).continues_text is continues
+
+
 def test_built_in_formats_continue_a_message_or_leave_the_turn_closed(family, own_llama):
     chat, going_on = [HI, YO], "prompts.template_args.continue_final_message=true"
     only_tekken(own_llama.path, "v7")
