@@ -36,6 +36,8 @@ SCRIPTS = {
     "exec": "exec 2>/dev/null; (exec show a; show no); A=1; A=2 & wait; exec show $A; show no",
     "source": "cat > a.env <<E\nA=1\nE\ncat >> a.env <<E\nB=2\nreturn\nB=3\nE\n"
     "A=0; set -a; source ./a.env; show $A; bash -c 'show ${B:-4}'",
+    "allexport": "set -a; A=1; set +a; B=2; (set -a); C=3; set -a; "
+    "bash -c 'D=4; show $A ${B:-no} ${C:-no}; bash -c \"show \\${D:-no}\"'",
     "eval": "C=\"show --t 'a b'\"; eval $C; $C; unset C; show $C end",
 }
 

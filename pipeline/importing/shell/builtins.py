@@ -15,12 +15,13 @@ Status = bool | None  # whether a command succeeds, or None if only running it w
 Builtin = Callable[[ShellState, list[str], int], Status]  # a function of the state, the words and the line number
 
 _INTEGER_COMPARISONS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_ALLEXPORT_OPTION = re.compile(r"(?:^| )(?P<sign>[-+])(?:[a-z]*a|o allexport)")
 
 
 def find_builtin(words: list[str]) -> Builtin | None:
     """Returns the function that simulates this command, or None if the command is to be recorded as a program."""
-    if words[0] == "set" and re.search(r"(^| )(-[a-z]*a|-o allexport)", " ".join(words[1:])):
-        return _export_all
+    if words[0] == "set" and _ALLEXPORT_OPTION.search(" ".join(words[1:])):
+        return _set_allexport
     return _BUILTINS.get(words[0])
 
 
@@ -76,9 +77,10 @@ def _return(state: ShellState, words: list[str], line: int) -> Status:
     raise ShellReturn
 
 
-def _export_all(state: ShellState, words: list[str], line: int) -> Status:
-    """Simulates `set -a`."""
-    state.exports_all = True
+def _set_allexport(state: ShellState, words: list[str], line: int) -> Status:
+    """Simulates `set -a` or `set +a`."""
+    signs = _ALLEXPORT_OPTION.findall(" ".join(words[1:]))
+    state.exports_all = signs[-1] == "-"
     return True
 
 

@@ -353,6 +353,7 @@ class Shell:
         state = self._state
         files = state.files()
         with state.subshell({"HOME": ["~"], ARGUMENTS: inner.arguments, FOLDER: [files.folder]}):
+            state.exports_all = False
             passed: dict[str, str] = {}
             for path in wrappers.values_of(inner.launchers, "--env-file"):
                 env_file = files.read(path)

@@ -133,6 +133,7 @@ class ShellState:
         outer_values = self.variables.values
         outer_unread_file = self.variables.unread_file
         outer_exported = self.exported
+        outer_exports_all = self.exports_all
         outer_launchers = self.launchers
 
         self.variables.values = dict(outer_values if values is None else values)
@@ -143,4 +144,5 @@ class ShellState:
         self.variables.values = outer_values
         self.variables.unread_file = outer_unread_file
         self.exported = outer_exported
+        self.exports_all = outer_exports_all
         self.launchers = outer_launchers
