@@ -279,6 +279,7 @@ def _as_prompt_content(prompt: Any) -> PromptContent:
 def _as_token_ids(tokens: Any) -> list[int]:
     """Returns an iterable of integers as a list. Raises Refused for anything else."""
     is_list_like = isinstance(tokens, Iterable) and not isinstance(tokens, Mapping)
-    if not is_list_like or not all(isinstance(token, Integral) for token in tokens):
+    items = list(tokens) if is_list_like else None  # an iterator can be read only once
+    if items is None or not all(isinstance(item, Integral) for item in items):
         raise Refused("is not text, a list of messages or a list of token ids. Put each prompt in a list.")
-    return list(map(int, tokens))
+    return list(map(int, items))

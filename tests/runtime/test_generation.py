@@ -96,6 +96,7 @@ def test_scores_are_transformers_log_probabilities(engine, model):
     np.testing.assert_allclose(scored.logprobs, expected, atol=2e-3)
     assert (scored.greedy, scored.logits) == (False, None)
     assert engine.score([[7, *model.generate([7], 5)]])[0].greedy
+    assert engine.score([iter(RAGGED[5])])[0].logprobs == pytest.approx(scored.logprobs, abs=1e-4)
 
 
 @pytest.mark.parametrize(
