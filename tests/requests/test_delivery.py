@@ -123,9 +123,14 @@ def test_the_final_message_is_continued_as_in_transformers(own_llama, template):
 
 @pytest.mark.parametrize(
     ("setting", "own", "continues"),
-    [(True, {}, True), (False, {"continue_final_message": True}, True), (True, {"continue_final_message": False}, False)],
+    [
+        (True, {}, True),
+        (False, {"continue_final_message": True}, True),
+        (True, {"continue_final_message": False}, False),
+    ],
 )
 def test_an_answer_continues_the_text_of_a_message_that_was_left_open(own_llama, setting, own, continues):
+    tiny.save_tokenizer(own_llama.path, chat_template=tiny.TEMPLATE)
     row = {"messages": [HI, YO], "chat_template_kwargs": own}
     plan = planned(own_llama, [row], f"prompts.template_args.continue_final_message={setting}")
     assert plan.prompts[0].request(plan.generation).continues_text is continues
