@@ -89,6 +89,8 @@ class LlmApiBackend(TrtllmBackend):
         quant_algo = TrtllmOptions.of(engine).quant_algo
         if not quant_algo:
             return engine.precision
+        if quant_algo == "mxfp4":
+            return quant_algo
         number_type = "fp" if "FP" in quant_algo else "int"
         return f"{number_type}{weight_bits(quant_algo):.0f}"
 

@@ -211,6 +211,8 @@ def _read_compressed_tensors(fields: Fields) -> _Scheme:
     _one_of(fields, "quantization_status", "compressed", "frozen")
 
     groups = weight_groups(fields)
+    if not groups:
+        raise Unconvertible(f"{fields.where} declares a format of quantized weights, but no config_groups for them")
     for group in groups.values():
         _one_of(group, "format", *_COMPRESSED_FORMATS)
     packings = {name: _read_compressed_weights(group.section("weights")) for name, group in groups.items()}

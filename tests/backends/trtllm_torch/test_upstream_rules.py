@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 import pipeline
+from pipeline.backends import get_backend
 from pipeline.config.compose import compose
 from tests.forecast.test_sizing import refused, typed
 from tests.servers import serving
@@ -93,6 +94,18 @@ def test_a_scheme_plans_only_on_the_gpus_of_upstreams_matrix(algo, gpus):
         assert pipeline.plan([*words, f"hardware={gpu}"]).engine.options["quant_algo"] == algo
     for gpu in {"a100_80gb", "l40s", "h100", "b200", "rtx_pro_6000", "dgx_spark"} - gpus:
         assert refused(*words, f"hardware={gpu}").key == "model.source"
+
+
+def test_mxfp4_weights_are_not_called_int4():
+    words = published("gpt_oss_20b", quantization_config={"quant_method": "mxfp4"})
+    engine = pipeline.plan([*words, "hardware=h100"]).engine
+    assert get_backend(engine.backend).weight_dtype(engine) == "mxfp4"
+
+
+def test_a_format_with_no_quantized_weights_is_refused():
+    declared = {"quant_method": "compressed-tensors", "format": "float-quantized", "config_groups": {}}
+    words = published("llama3_8b", num_hidden_layers=2, quantization_config=declared)
+    assert refused(*words, "hardware=h100").key == "model.source"
 
 
 def test_a_later_release_has_awq_on_a_b200(toolchain):
