@@ -183,7 +183,7 @@ class Bench:
         """
         ranks = timing.ranks_of(engine)
         (reported,) = ranks.peak_memory_bytes()
-        (rank,) = ranks._replicas[0].supervisor._ranks.values()
+        (rank,) = ranks._replicas[0].supervisor._ranks_by_link.values()
         counted = self.gpu_memory.peak(rank.hello.pid) if self.gpu_memory else 0
         planned = engine.plan.ranks[0].memory
         sizes = {"peak": counted or reported, "driver": counted, "reported": reported, "forecast": planned.total}

@@ -38,8 +38,8 @@ class ContainerRequirements(NamedTuple):
     extras: tuple[str, ...] = ()  # the extras of this package to install
     image: str | None = None  # a base image with the pinned versions, where pip cannot install them
     triton_release: str | None = None  # the YY.MM of a Triton server image with the pinned versions, if one is known
-    compiles_kernels: bool = False  # loading the engine compiles Triton kernels, which need a cache folder
-    needs_c_compiler: bool = False  # Triton compiles its kernels' launcher with one
+    compiles_kernels: bool = False  # loading the engine compiles GPU kernels, which need a cache folder
+    needs_c_compiler: bool = False  # the kernel compiler builds its launcher with one
 
 
 class StandaloneExport(Protocol):
@@ -108,9 +108,9 @@ def ignored_serve_keys(config: Config, *supported: str) -> list[str]:
 
 
 def copy_files(paths: Iterable[Path], folder: Path) -> None:
-    """Creates the folder, and copies the files into it under their base names. A path that is no file is skipped.
+    """Creates the folder, which must not exist, and copies the files into it under their base names.
 
-    Nothing is linked, since a change to an export must not reach the cache.
+    A path that is no file is skipped. Nothing is linked, since a change to an export must not reach the cache.
     """
     folder.mkdir(parents=True)
     for path in paths:

@@ -28,7 +28,7 @@ def no_gpu_problem(backend_name: str, cpu_fix: Fix) -> Problem:
 
 
 def no_options_problem(backend_name: str) -> Problem:
-    """Returns the problem of giving `backend.options` to a backend that takes none."""
+    """Returns the problem of giving `backend.options` to a backend that takes none. It has advice, but no fix."""
     cause = f"is for trtllm and trtllm_torch; the {backend_name} backend has none"
     return Problem(cause, advice="Drop it", key="backend.options", subject="backend.options")
 
@@ -36,7 +36,8 @@ def no_options_problem(backend_name: str) -> Problem:
 def option_problem(config: Config, name: str, cause: str, fixed_value: object = None, advice: str = "") -> Problem:
     """Returns a problem with the entry `name` of `backend.options`, whose fix sets it to `fixed_value`.
 
-    A `fixed_value` of None drops the entry. `cause` is appended to the name with no space, as in "=3, which is odd".
+    A `fixed_value` of None drops the entry. The message is "backend.options has NAME" followed directly by `cause`,
+    such as "=3, which is odd".
     """
     fix = {f"backend.options.{name}": fixed_value}
     return config.problem("backend.options", f"has {name}{cause}", fix, advice=advice)
@@ -60,11 +61,14 @@ def derived_option_problem(config: Config, name: str, setting: str) -> Problem:
     fix: dict[str, object] = {f"backend.options.{name}": None}
     if setting.startswith(("limits.", "parallel.")) and setting in config.values and type(value) is int:
         fix[setting] = value
-    return config.problem("backend.options", f"has {name}, which the Plan derives from {setting}", fix)
+    return config.problem("backend.options", f"has {name}, which the plan derives from {setting}", fix)
 
 
 def uneven_split_cause(model: ModelSpec, tp: int) -> str | None:
-    """Returns why `tp` ranks cannot have equal shares of the model, or None if they can."""
+    """Returns why `tp` cannot split the model evenly, as in "does not divide ...", or None if it can.
+
+    `tp` may be a multiple of the number of KV heads, which are then copied.
+    """
     if model.num_heads % tp:
         return f"does not divide the model's {model.num_heads} attention heads"
     if model.num_kv_heads % tp and tp % model.num_kv_heads:

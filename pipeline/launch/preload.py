@@ -88,7 +88,7 @@ _preloader: _Preloader | None = None  # set while a command is inside `preload_l
 
 @contextmanager
 def preload_last_engine(argv: Sequence[str]) -> Iterator[None]:
-    """Preloads the engine that this command line last used. A rank that the block does not take is killed after it.
+    """Preloads the engine that this command line last used. An unclaimed rank is killed when the block ends.
 
     Nothing is preloaded for `build`, or under an external launcher.
     """

@@ -55,7 +55,8 @@ class Supervisor:
         """Starts the ranks and the watching thread. Raises Failed if the driver cannot listen for the ranks."""
         plan = plan.of_replica(replica)
         self.failure: Failed | None = None
-        self.deadline: float | None = None  # the monotonic time by which the ranks must next show progress
+        # The monotonic time by which the ranks must next show progress. Once they are ready, the owner renews it.
+        self.deadline: float | None = None
         self._plan = plan
         self._num_ranks = launched_layout(plan.engine).world_size
         self._on_updates = on_updates
@@ -74,8 +75,8 @@ class Supervisor:
 
         with ExitStack() as resources:
             resources.callback(self._rendezvous.close)
-            self._ranks = RankTable(plan, folder.rank_logs(plan, replica), replica, self._wait_for_launcher)
-            resources.enter_context(closing(self._ranks))
+            self._ranks_by_link = RankTable(plan, folder.rank_logs(plan, replica), replica, self._wait_for_launcher)
+            resources.enter_context(closing(self._ranks_by_link))
             self._selector = resources.enter_context(selectors.EpollSelector())
             self._wakeup_fd = os.eventfd(0)  # a write wakes the watching thread
             resources.callback(os.close, self._wakeup_fd)
@@ -93,7 +94,8 @@ class Supervisor:
     def wait_until_ready(self, on_activity: Callable[[str], None]) -> int:
         """Waits until every rank has loaded the engine, and returns the world size that the ranks saw.
 
-        Calls `on_activity` with each slow part of rank 0's start. Raises Failed if a rank fails first.
+        Calls `on_activity` with each slow part of rank 0's start, and clears `deadline` at the end. If the backend
+        starts its own ranks, the world size is the plan's. Raises Failed if a rank fails first.
         """
         while not self._is_ready() or self._unreported_activities:
             self._wait_for(lambda: self._is_ready() or bool(self._unreported_activities))
@@ -105,7 +107,7 @@ class Supervisor:
         self.deadline = None
         if self._num_ranks != self._plan.world_size:  # the backend spawned its own ranks, and has loaded each
             return self._plan.world_size
-        return next(rank.joined.world_size for rank in self._ranks.values() if rank.joined)
+        return next(rank.joined.world_size for rank in self._ranks_by_link.values() if rank.joined)
 
     def send(self, message: Any) -> None:
         """Queues a message for rank 0, without blocking. Drops the message if the request link is not open yet."""
@@ -115,9 +117,9 @@ class Supervisor:
     def peak_memory_bytes(self) -> list[int]:
         """Asks each rank for the most memory that it has held, and returns the answers in rank order.
 
-        Raises Failed if a rank fails or stalls. Afterwards no stall deadline is set.
+        Raises Failed if a rank fails or stalls. Clears `deadline` at the end.
         """
-        ranks = sorted(self._ranks.values(), key=lambda rank: rank.number)
+        ranks = sorted(self._ranks_by_link.values(), key=lambda rank: rank.number)
         self.deadline = time.monotonic() + self._plan.launch.stall_timeout_s
         self._request_status(messages.GET_STATUS)
         self._wait_for(lambda: all(rank.status for rank in ranks))
@@ -148,7 +150,7 @@ class Supervisor:
     def _is_ready(self) -> bool:
         """Returns whether every rank has loaded the engine, and rank 0 has opened its request link."""
         with self._state_changed:
-            num_ready = sum(rank.is_ready for rank in self._ranks.values())
+            num_ready = sum(rank.is_ready for rank in self._ranks_by_link.values())
             return self._outbox is not None and num_ready == self._num_ranks
 
     def _wait_for(self, condition: Callable[[], bool]) -> None:
@@ -167,12 +169,13 @@ class Supervisor:
     def _wait_for_ranks_to_exit(self) -> None:
         """Waits for the launcher and for every rank to exit, for at most the grace period.
 
-        Under an external launcher, `_launcher` is only rank 0, and killing another rank would fail the user's job.
+        Under an external launcher, `_launcher` is only rank 0. `close` would kill any other rank that still runs,
+        which would fail the user's job.
         """
         deadline = time.monotonic() + _GRACE_PERIOD_S
         with suppress(subprocess.TimeoutExpired):
             self._launcher.wait(_GRACE_PERIOD_S)
-        for control_link in self._ranks:  # a link closes with its rank's process, on any host
+        for control_link in self._ranks_by_link:  # a link closes with its rank's process, on any host
             with suppress(EOFError, OSError):
                 while control_link.poll(max(0, deadline - time.monotonic())):
                     control_link.recv()
@@ -230,7 +233,10 @@ class Supervisor:
         if not link:  # the handshake is incomplete
             self._selector.register(connection, selectors.EVENT_READ)
             return
+        self._add_link(link, connection)
 
+    def _add_link(self, link: Link, connection: socket.socket) -> None:
+        """Starts reading a link, with a receive timeout. The first link also confines our launcher to loopback."""
         is_own_local_launcher = self._plan.settings["launch.name"] == "local" and not self._plan.launch.inherited
         if is_own_local_launcher and not self._links:
             confine_to_loopback(self._launcher.pid)  # Open MPI's launcher listens before it starts any rank
@@ -245,8 +251,8 @@ class Supervisor:
         try:
             message = link.recv()
         except (EOFError, OSError):
-            if link in self._ranks:
-                raise self._ranks.disconnect_failure(self._ranks[link]) from None
+            if link in self._ranks_by_link:
+                raise self._ranks_by_link.disconnect_failure(self._ranks_by_link[link]) from None
             # This is the request link. Rank 0's control link, or the stall timeout, will show the cause.
             self._selector.unregister(link)
             return
@@ -260,17 +266,17 @@ class Supervisor:
             case StepUpdates():
                 self._on_updates(message)
             case RankHello():
-                self._ranks.register(link, message)
+                self._ranks_by_link.register(link, message)
             case RankJoined():
-                self._ranks[link].joined = message
+                self._ranks_by_link[link].joined = message
             case StartupActivity():
                 self._unreported_activities.append(message.description)
             case RankStatus():
-                self._ranks[link].status = message
+                self._ranks_by_link[link].status = message
             case RankError():
-                raise self._ranks.error_failure(self._ranks[link], message.message)
+                raise self._ranks_by_link.error_failure(self._ranks_by_link[link], message.message)
             case messages.READY:
-                self._ranks[link].is_ready = True
+                self._ranks_by_link[link].is_ready = True
             case messages.REQUEST_LINK:
                 self._outbox = Outbox(link)
 
@@ -285,7 +291,7 @@ class Supervisor:
             event = f"the launcher exited with status {status}"
         else:
             event = "the launcher exited"
-        raise self._ranks.launcher_failure(event)
+        raise self._ranks_by_link.launcher_failure(event)
 
     def _is_past_deadline(self) -> bool:
         deadline = self.deadline  # read once, since other threads set it
@@ -303,9 +309,9 @@ class Supervisor:
 
         self._request_status(messages.DUMP_STACKS)
         answer_deadline = time.monotonic() + _GRACE_PERIOD_S
-        while time.monotonic() < answer_deadline and not all(rank.status for rank in self._ranks.values()):
+        while time.monotonic() < answer_deadline and not all(rank.status for rank in self._ranks_by_link.values()):
             self._poll_sockets()
-        raise self._ranks.stall_failure()
+        raise self._ranks_by_link.stall_failure()
 
     def _wait_for_launcher(self) -> None:
         """Gives the launcher time to exit and finish its log. An external launcher writes no log of ours."""
@@ -316,10 +322,10 @@ class Supervisor:
     # Called by any thread
 
     def _request_status(self, message: str) -> None:
-        """Clears each rank's status, and sends it a message that it answers with a new one."""
-        for control_link, rank in list(self._ranks.items()):
+        """Clears each rank's status, and asks each rank that has joined for a new one. A failed send is ignored."""
+        for control_link, rank in list(self._ranks_by_link.items()):
             rank.status = None
-            if rank.joined:  # until a rank has joined, any message on its control link kills it
+            if rank.joined:  # a rank that has not joined exits at any message on its control link
                 with suppress(OSError):
                     control_link.send(message)
 
@@ -328,7 +334,7 @@ class Supervisor:
         self._rendezvous.close()
         local_processes = []
         leftover_files: set[str] = set()
-        for rank in list(self._ranks.values()):
+        for rank in list(self._ranks_by_link.values()):
             if not rank.process:
                 continue
             local_processes.append(rank.process)

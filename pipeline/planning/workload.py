@@ -69,7 +69,8 @@ def plan_workload(
 
     findings.notes += setting_notes(config, model)
     findings.notes += _unused_setting_notes(config, hardware.backend)
-    if "options" in hardware.backend.setting_names and MASK in str(config.settings.backend.options):
+    options_hold_secret = MASK in str(config.settings.backend.options)  # composing masked it
+    if "options" in hardware.backend.setting_names and options_hold_secret:
         findings.add(secret_problem(config, "backend.options"))
 
     longest_prompt = max((len(prompt.token_ids) for prompt in prompts), default=1)
@@ -78,7 +79,7 @@ def plan_workload(
 
 
 def secret_problem(config: Config, key: str) -> Problem:
-    """Returns the problem with a setting that holds a secret."""
+    """Returns the problem of a setting whose secret would be stored in the record. It has advice, but no fix."""
     advice = "Remove it, and export the secret in the environment, which the ranks inherit"
     return config.problem(key, "holds a secret, which would be stored in the record", advice=advice)
 

@@ -38,10 +38,10 @@ class AnswerTrace(NamedTuple):
     lead_at_divergence: float | None = None  # the recorded token's lead over the runner-up, where the answers diverge
 
 
-def widest_precision(dtypes: Iterable[str]) -> str:
+def least_exact_precision(dtypes: Iterable[str]) -> str:
     """Returns the key in DRIFT of the dtype that drifts most.
 
-    "auto" is ignored, and any other dtype that DRIFT does not list counts as "quantized".
+    "auto" is ignored, so at least one dtype must be another. One that DRIFT does not list counts as "quantized".
     """
     precisions = [dtype if dtype in DRIFT else "quantized" for dtype in dtypes if dtype != "auto"]
     return max(precisions, key=list(DRIFT).index)
@@ -53,7 +53,7 @@ def describe_precision(precision: str) -> str:
 
 
 def is_within_drift(bounds: DriftBounds, traces: Sequence[AnswerTrace]) -> bool:
-    """Returns whether rounding can explain both the number of misses and their sizes."""
+    """Returns whether chance explains both the number of misses and the number that exceed `bounds.margin`."""
     num_positions = sum(trace.num_positions for trace in traces)
     num_misses = sum(trace.num_misses for trace in traces)
     num_wide_misses = sum(gap > bounds.margin for trace in traces for gap in trace.miss_gaps)
@@ -63,14 +63,14 @@ def is_within_drift(bounds: DriftBounds, traces: Sequence[AnswerTrace]) -> bool:
 
 
 def rules_out_other_weights(traces: Sequence[AnswerTrace]) -> bool:
-    """Returns whether other weights could not have predicted the recorded answers so well. That takes many tokens."""
+    """Returns whether the endpoint matches too many of the recorded tokens to have other weights."""
     num_positions = sum(trace.num_positions for trace in traces)
     num_hits = num_positions - sum(trace.num_misses for trace in traces)
     return not _could_be_chance(num_hits, num_positions, 1 - _OTHER_WEIGHTS_RATE)
 
 
 def ignores_own_scores(bounds: DriftBounds, traces: Sequence[AnswerTrace]) -> bool:
-    """Returns whether the endpoint's answers passed over tokens that its own log probabilities put clearly first."""
+    """Returns whether the endpoint passed over its own clear first choice more often than chance explains."""
     num_positions = sum(trace.num_positions for trace in traces)
     num_passed_over = sum((trace.lead_at_divergence or 0.0) > bounds.margin for trace in traces)
     return not _could_be_chance(num_passed_over, num_positions, _NEGLIGIBLE_RATE)

@@ -25,7 +25,7 @@ from pipeline.spec.work import Generation
 from pipeline.stages.identity import engine_identity_on
 from pipeline.store.files import absolute
 from pipeline.store.runs import StoredRun
-from pipeline.verify.drift import widest_precision
+from pipeline.verify.drift import least_exact_precision
 
 _SCENARIO_SETTINGS = ("repeats", "input_len", "output_len", "concurrency", "arrival_rate", "requests", "warmup")
 _TIMING_KEYS = ("evaluate.speed", *(f"evaluate.{name}" for name in _SCENARIO_SETTINGS))
@@ -67,9 +67,9 @@ class RecordedRun:
     def precision(self) -> str:
         """Returns the key in DRIFT of the drift that is allowed to an endpoint that is not the very same engine."""
         if self.stated_dtype:
-            return widest_precision([self.stated_dtype])
+            return least_exact_precision([self.stated_dtype])
         engine = self.plan.engine
-        return widest_precision([engine.precision, engine.checkpoint.dtype, engine.kv_cache])
+        return least_exact_precision([engine.precision, engine.checkpoint.dtype, engine.kv_cache])
 
     @property
     def prompt_settings(self) -> PromptSettings:

@@ -7,7 +7,7 @@ import numpy as np
 from pipeline.backends.onnxruntime.experts import moe_layer
 from pipeline.backends.onnxruntime.formats import (
     EMBEDDING_FILE,
-    INT8_ACTIVATIONS,
+    INT8_ACCURACY_LEVEL,
     fused_head_size,
     packed_layout,
     quantize_weight,
@@ -72,7 +72,7 @@ class CpuDialect(Dialect):
         if (zero_points != 2 ** (bits - 1)).any():  # the operator's default is the middle level
             inputs.append(graph.weight(f"{name}.zero_points", pack(zero_points)))
         shape = {"N": len(levels), "K": in_features, "bits": bits, "block_size": levels.shape[2]}
-        return graph.op("com.microsoft.MatMulNBits", x, *inputs, out=None, accuracy_level=INT8_ACTIVATIONS, **shape)
+        return graph.op("com.microsoft.MatMulNBits", x, *inputs, out=None, accuracy_level=INT8_ACCURACY_LEVEL, **shape)
 
     def rms_norm(self, x: str, scale: str) -> str:
         """Returns the RMS norm of x. If x is a residual that was just added, the addition is fused with the norm."""

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.backends.onnxruntime.formats import INT8_ACTIVATIONS, quantize_weight
+from pipeline.backends.onnxruntime.formats import INT8_ACCURACY_LEVEL, quantize_weight
 from pipeline.graph.onnx.dialect import Dialect, ExpertWeights
 from pipeline.quant import QuantizedMatrix, pack_nibbles
 from pipeline.spec.artifacts import Quantization
@@ -57,7 +57,7 @@ def moe_layer(dialect: Dialect, x: str, scores: str, spec: Experts, fc: ExpertWe
     *proj_inputs, proj_zero_points = _add_quantized(dialect, proj, proj.weight, bits)
     inputs += [*fc_inputs, *proj_inputs, "", "", "", fc_zero_points, proj_zero_points]
     attributes |= {"expert_weight_bits": bits, "block_size": fc.weight.levels.shape[3]}
-    output = graph.op("com.microsoft.QMoE", *inputs, accuracy_level=INT8_ACTIVATIONS, out=None, **attributes)
+    output = graph.op("com.microsoft.QMoE", *inputs, accuracy_level=INT8_ACCURACY_LEVEL, out=None, **attributes)
     return graph.slice(output, 0, hidden_size, axis=2) if hidden_padding else output
 
 

@@ -13,7 +13,7 @@ CARRIED = ("carried_0", "carried_1")
 # The bytes beside each group of quantized weights: its scale as stored and as packed, its sum, and its zero point.
 GROUP_OVERHEAD_BYTES = 13
 # The accuracy level of MatMulNBits and QMoE that has fast kernels. MatMulNBits' exact level is 40 times slower.
-INT8_ACTIVATIONS = 4
+INT8_ACCURACY_LEVEL = 4
 _BLOCK_SIZES = (128, 64, 32, 16)
 
 
@@ -35,7 +35,7 @@ def packed_layout(engine: EngineSpec) -> PackedLayout | None:
 
 
 def quantize_weight(weight: Array, bits: int, quantization: Quantization, dtype: Dtype) -> QuantizedMatrix:
-    """Returns the matrix rounded in groups, or to FP8. The scales are float32 whatever the checkpoint's dtype."""
+    """Returns the matrix rounded in groups, or to FP8. The scales are float32, so `dtype` is unused."""
     if quantization.weights == "fp8":
         return quantize_fp8(weight, np.float32)
     search = quantization.uses_scale_search(bits)

@@ -121,7 +121,7 @@ def _flag_error(name: str, value: Any) -> tuple[str, object] | None:
     if not re.fullmatch(r"\w+", flag, re.ASCII):
         return ", which is not a flag's name, such as gemm_plugin", None
     if any(fixed.startswith(flag) for fixed in _FIXED_FLAGS):
-        return ", but TensorRT-LLM's runner needs that flag as the Plan has it", None
+        return ", but TensorRT-LLM's runner needs that flag as the plan has it", None
     if flag != TOKEN_BUDGET and TOKEN_BUDGET.startswith(flag):
         return f", which must be written in full, as {TOKEN_BUDGET}", None
     if flag.endswith("_plugin") and value in ("float16", "bfloat16", "float32"):

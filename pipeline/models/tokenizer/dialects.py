@@ -43,7 +43,7 @@ class _SentencePieceTokenizer(Tokenizer):
         )
 
     def _encode_text(self, text: str, *, in_message: bool = False) -> list[int]:
-        """Returns a text's ids. Each added token is one id, except that with `in_message` control tokens are text."""
+        """Returns a text's ids. Each added token is one id, but inside a message a control token stays text."""
         splitter = self._message_splitter if in_message else self._text_splitter
         ids: list[int] = []
         for index, segment in enumerate(splitter.split(text)):
@@ -93,6 +93,7 @@ class BaichuanTokenizer(_SentencePieceTokenizer):
     """Baichuan's tokenizer. In a chat, one id for the role opens each turn."""
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
+        """Loads the tokenizer, which has a chat format only if the config gives both role ids."""
         super().__init__(files)
         # Only the chat models have role ids, in generation_config.json.
         self._role_ids = {role: self.config[f"{role}_token_id"] for role in ("user", "assistant")}
@@ -127,6 +128,7 @@ class BaichuanTokenizer(_SentencePieceTokenizer):
         return token_id
 
     def encode_chat(self, chat: Chat, args: TemplateArgs = NO_ARGS) -> list[int]:
+        """Returns the chat's ids, with any BOS and EOS around each message. No turn opens after the assistant's."""
         chat = self._checked_chat(chat)
         ids: list[int] = []
         for message in chat:
@@ -177,6 +179,7 @@ class ChatGlm3Tokenizer(ChatGlm2Tokenizer):
     appended_tokens = ChatGlm2Tokenizer.appended_tokens + tuple(f"<|{role}|>" for role in roles)
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
+        """Loads the tokenizer, and makes the user and observation tokens end an answer."""
         super().__init__(files)
         # The model ends its turn by opening the next one.
         self.end_token_ids = (self._special_ids["<|user|>"], self._special_ids["<|observation|>"])

@@ -93,4 +93,5 @@ def encode_event(content: Json) -> bytes:
 
 
 def random_id(prefix: str) -> str:
+    """Returns the prefix followed directly by 24 random hex digits."""
     return prefix + secrets.token_hex(12)
