@@ -49,7 +49,7 @@ def test_kernels_on_padded_steps_give_the_plain_operators_logits(name, family, c
 
     monkeypatch.setattr(executor, "_ops_type", lambda device: CudaOps)
     monkeypatch.setattr(CudaGraphs, "find", lambda self, needed: (BatchShape(*(count + 1 for count in needed)), None))
-    monkeypatch.setattr(attention, "_MOST_SPLITS", 1)  # the interpreter takes its time over each program
+    monkeypatch.setattr(attention, "_MAX_SPLITS", 1)  # the interpreter takes its time over each program
     with interpreted():
         actual = logits_of_two_steps(plan, overlapped=True)
     np.testing.assert_allclose(actual, expected, atol=1e-4, rtol=1e-4)
