@@ -45,7 +45,8 @@ class Sweep(RunComparison):
     def status(self) -> Status:
         """Returns the worst of the points' statuses, or "submitted" if none went wrong and some are still to run.
 
-        The status is also "below_threshold" if all went well but no point qualifies under `select`.
+        If all went well, it is "below_threshold" when no point qualifies under `select`, else "unchecked" when any
+        point is, else "ok".
         """
         statuses = {row.status for row in self.rows}
         for status in _BAD_STATUSES_WORST_FIRST:
@@ -74,10 +75,12 @@ def sweep(
     observer: SweepObserver | None = None,
     command: Sequence[str] | None = None,
 ) -> Sweep:
-    """Plans every point, runs each, and returns them compared.
+    """Plans every point, runs each, writes the sweep's folder and report, and returns the points compared.
 
+    In a search, a sweeper plugin proposes the points, which are planned and run a batch at a time.
     Raises Refused if the sweep itself is faulty, or if no point can run. One point's problem is kept in its row.
-    With `fail_fast`, a point that is refused or goes wrong ends the sweep. `multirun` is as in `expand_sweep`.
+    With `fail_fast`, a point that goes wrong ends the sweep, and one refused while planning ends it before any point
+    planned with it runs. `multirun` is as in `expand_sweep`.
     """
     check_string_lists(overrides=overrides, config_dirs=config_dirs)
     check_stage(until)
@@ -116,7 +119,11 @@ def resume_sweep(
     fail_fast: bool = False,
     observer: SweepObserver | None = None,
 ) -> Sweep:
-    """Runs the points that have not finished, each from its own record, and returns all the points compared."""
+    """Runs the points that have not finished, each from its own record, and returns all the points compared.
+
+    Rewrites the sweep's report. Raises Refused if the folder is no sweep, if the sweep is still running, or if an
+    override would change what a point computes, and not only where it runs.
+    """
     check_string_lists(overrides=overrides, config_dirs=config_dirs)
     folder = absolute(str(folder)).resolve()
     check_resume_overrides(overrides)
@@ -139,6 +146,7 @@ def report(
     """Writes a comparison of runs and sweeps to a new folder, and returns the comparison.
 
     If `folders` is one sweep, the overrides apply over its recorded `select` settings, and not over the defaults.
+    Raises Refused if an override could only have changed the runs, or `select` names a metric that none measured.
     """
     check_string_lists(folders=folders, overrides=overrides, config_dirs=config_dirs)
     paths = [absolute(str(folder)).resolve() for folder in folders]
@@ -168,7 +176,10 @@ def _check_report_overrides(overrides: Sequence[str]) -> None:
 
 
 def _command_prefix(until: Stage, config_dirs: Sequence[str]) -> list[str]:
-    """Returns the words that come before the overrides in the sweep's command, and in each point's."""
+    """Returns the words that come before the overrides in the sweep's command, and in each point's.
+
+    They are "pipeline", then `until` unless it is the last stage, then a --config-dir for each folder.
+    """
     words = ["pipeline"]
     if until != STAGES[-1]:
         words.append(until)
@@ -184,8 +195,9 @@ def _run_unfinished(
     overrides: Sequence[str] = (),
     config_dirs: Sequence[str] = (),
 ) -> Sweep:
-    """Runs the unfinished points of a sweep's folder, and returns the sweep.
+    """Runs the unfinished points of a sweep's folder, holding its lock, and returns the sweep.
 
+    Raises Refused if another process has the lock, or the folder is no sweep.
     The sweep's report is written even if the run is interrupted or fails.
     """
     with _lock_sweep(folder), ExitStack() as on_error:
@@ -205,7 +217,11 @@ class _SearchStopped(Refused):
 def _run_search(
     grid: SweepGrid, planner: SweepPlanner, folder: SweepFolder, fail_fast: bool, observer: SweepObserver
 ) -> Sweep:
-    """Runs the points that a sweeper plugin proposes, a batch at a time, and returns them compared."""
+    """Runs the points that a sweeper plugin proposes, a batch at a time, and returns them compared.
+
+    Creates the sweep's folder, and writes its report even if the search is interrupted or fails. If that happens
+    before any batch is recorded, discards the folder instead.
+    """
     sample_config = planner.check_search_space()
     select = sample_config.settings.select
     maximizes = prefers_highest(select, ())

@@ -56,7 +56,7 @@ class _VerifyDisplay(StageDisplay, VerifyObserver):
 
 
 def verify_command(line: CommandLine) -> int:
-    """Compares an endpoint with a run, prints the findings, and returns the exit code."""
+    """Compares an endpoint with a run, writes a record, prints the findings, and returns the exit code."""
     run, url = line.expect_operands("RUN", "URL")
     terminal = line.terminal
     with closing(_VerifyDisplay(terminal)) as display:

@@ -205,6 +205,7 @@ def matmul(
 ) -> None:
     """Fills `out` with x times the transpose of the matrix, plus the bias.
 
+    x must be contiguous. Each row of `out` must be too, but its rows may have any stride.
     With a routing, the matrix and bias are all the experts', one below the other, and `out` has a row for each choice.
     x then has one for each choice too, or one for each token.
     """

@@ -35,6 +35,7 @@ class GivenEngine:
 def open_engine(config: Config, folder: str, *, key: str = "engine", model_key: str = "model.source") -> GivenEngine:
     """Returns the engine that this tool built in the folder.
 
+    Its end tokens include the chat template's end of turn, even if the manifest's do not, unless it has random weights.
     Raises Refused, about the setting `key`, if the engine is missing, damaged or from a later release. `model_key` is
     the setting that takes a published model, for a user who gave one here.
     """
@@ -68,7 +69,10 @@ def open_engine(config: Config, folder: str, *, key: str = "engine", model_key: 
 
 
 def _read_engine(config: Config, key: str, path: Path) -> tuple[Manifest, EngineSpec]:
-    """Returns an engine's manifest and spec. Raises Refused if the engine is damaged, or is from a later release."""
+    """Returns an engine's manifest and spec.
+
+    Raises Refused if the artifact is damaged, is not an engine, or is from a later release.
+    """
     try:
         manifest = verify_artifact(path)
         if manifest.kind != "engine":

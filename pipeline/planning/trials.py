@@ -185,7 +185,11 @@ class ReplicaTrials:
         return LayoutTrial(deployment, forecast, metrics, self._find_misses(deployment, forecast, metrics))
 
     def _find_misses(self, deployment: Deployment, forecast: Forecast | None, metrics: dict[str, Range]) -> list[Miss]:
-        """Returns the ways in which a deployment that fits fails the load, and then the bounds."""
+        """Returns the ways in which a deployment that fits fails the load, and then the bounds.
+
+        A bound whose metric is not in `metrics` gives no miss. If there is a forecast, such a bound means that the
+        queue grows without end, and the load's misses are multiplied by _ENDLESS_QUEUE_PENALTY.
+        """
         misses = _load_misses(deployment, self._demand, forecast)
         if forecast and any(bound.metric not in metrics for bound in self._bounds):  # no first token can be timed
             misses = [miss._replace(factor=_ENDLESS_QUEUE_PENALTY * miss.factor) for miss in misses]
@@ -197,7 +201,10 @@ class ReplicaTrials:
 
 
 def _load_misses(deployment: Deployment, demand: Demand, forecast: Forecast | None) -> list[Miss]:
-    """Returns the misses if the deployment cannot hold the stated concurrency, or keep up with the arrival rate."""
+    """Returns the misses if the deployment cannot hold the stated concurrency, or keep up with the arrival rate.
+
+    Keeping up means using at most _MAX_CAPACITY_USED of the capacity, and is checked only if there is a forecast.
+    """
     load = demand.stated_load
     if not load:
         return []

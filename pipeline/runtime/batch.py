@@ -105,7 +105,7 @@ class ScheduledBatch:
     def add_plain_decodes(self, requests: list[RequestState]) -> None:
         """Adds the next token of requests whose group `is_plain`, several times faster than `add_decode` would.
 
-        The batch must be empty.
+        The batch must be empty. Sets each request's `sampled_row`.
         """
         self.plain_decodes = requests
         for row, request in enumerate(requests):
@@ -132,7 +132,10 @@ class ScheduledBatch:
         self._add_next_token_rows(request, range(first_index, len(self.token_ids)), edits, draft_tokens)
 
     def add_prefill(self, request: RequestState, sequence: SequenceState, stop: int) -> None:
-        """Adds a sequence's uncached tokens before position `stop`, with rows for the logits that the request needs."""
+        """Adds a sequence's uncached tokens before position `stop`, with rows for the logits that the request needs.
+
+        A request that already has output tokens is being recomputed, and gets no rows.
+        """
         start = sequence.num_cached_tokens
         offset = len(self.token_ids) - start  # from a position to its index in `token_ids`
         self._add_tokens(request, sequence, sequence.token_ids[start:stop])
@@ -152,7 +155,10 @@ class ScheduledBatch:
             self._add_next_token_rows(request, range(offset + last_position, offset + stop), edits, ())
 
     def build_step(self, cache: KvCache, table: RequestTable) -> PagedStep:
-        """Returns the step for the executor. The cache's pending copies move into the step, so call this only once."""
+        """Returns the step for the executor. The batch must not be empty.
+
+        The cache's pending copies move into the step, so call this only once.
+        """
         logit_indices = self._sampled_indices + self._unsampled_indices
         returned_rows = []
         if self._returned_indices:
@@ -185,7 +191,8 @@ class ScheduledBatch:
     ) -> None:
         """Adds a row of logits for each of the tokens just added at `indices`, to be sampled, returned or both.
 
-        Turns `can_overlap` off if the next step cannot be scheduled without these rows' output.
+        Sets the request's `sampled_row`, if it samples. Turns `can_overlap` off if the next step cannot be scheduled
+        without these rows' output.
         """
         group = request.group
         first_sampled_row = None
@@ -228,7 +235,7 @@ def single_sequence_step(
 
 
 def _next_input_id(request: RequestState, sequence: SequenceState) -> int:
-    """Returns the token to feed a sequence, or a negative placeholder while the previous step is still sampling it."""
+    """Returns the token to feed a sequence, or `-1 - row` while the previous step is still sampling it in that row."""
     if sequence.num_cached_tokens < len(sequence.token_ids):
         return sequence.token_ids[-1]
     return -1 - request.sampled_row

@@ -55,7 +55,8 @@ class Shell:
     def read(self, text: str, name: str = "", roots: Sequence[Path] = (), first_line: int = 1) -> None:
         """Adds a script's commands to `commands`. Raises Refused if the script is invalid or too complex.
 
-        Variables carry over from one script to the next. Files that the script names are looked for under `roots`.
+        Variables and functions carry over to later scripts, which may also `source` this one by its base name.
+        Files that the script names are looked for under `roots`.
         """
         self._state.start_script(name, roots)
         try:
@@ -95,7 +96,10 @@ class Shell:
         return status
 
     def _run_node(self, node: Node) -> Status:
-        """Simulates a node of any type, and returns its status. Raises Refused after MAX_STEPS nodes."""
+        """Simulates a node of any type, and returns its status. Raises Refused after MAX_STEPS nodes.
+
+        The status is always None for a subshell, a `case`, a loop or a function's definition.
+        """
         self._num_steps += 1
         if self._num_steps > MAX_STEPS:
             cause = f"The script takes more than {MAX_STEPS:,} steps to follow"
@@ -221,7 +225,7 @@ class Shell:
         return unknown.marker("$(…)", "is a command's output")
 
     def _run_simple_command(self, command: syntax.SimpleCommand) -> Status:
-        """Simulates an assignment, function call, builtin or program, and returns its status.
+        """Simulates an assignment, function call, builtin or program, and returns its status: None for a function.
 
         A data file that the command's output is redirected to is recorded, with unknown content.
         """
@@ -267,7 +271,7 @@ class Shell:
         self._piped_text = None if output_files else stdin
 
     def _call_function(self, name: str, arguments: list[str]) -> None:
-        """Simulates a function's body, with `arguments` as $1, $2 and so on."""
+        """Simulates a function's body, with `arguments` as $1, $2 and so on, and adds its name to `called`."""
         self.called.add(name)
         self._state.set_local_arguments(arguments)
         with self._state.flow.catch(ShellReturn):
@@ -301,6 +305,7 @@ class Shell:
         """Simulates `source FILE`. A profile, such as .bashrc, is only recorded as a command.
 
         A file that cannot be read or parsed is recorded too, and makes unknown the variables that it may have set.
+        A script that `read` has already taken is simulated again, but its commands are not added twice.
         """
         state = self._state
         name = wrappers.base_name(words[1])

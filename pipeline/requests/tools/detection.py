@@ -95,7 +95,10 @@ class TemplateInspector:
         return self.reasoning is not None and prompt.rstrip().endswith(self.reasoning.opening)
 
     def _render(self, *answer: Message) -> str:
-        """Returns the text of a chat with one question and the test tool, then `answer` or the generation prompt."""
+        """Returns the text of a chat with one question and the test tool, then `answer` or the generation prompt.
+
+        Raises Refused if the template cannot render the chat.
+        """
         template_args = self._template_args | {"add_generation_prompt": not answer}
         return self._tokenizer.chat_text((Message("user", "Hello"), *answer), template_args)
 
@@ -108,7 +111,10 @@ class TemplateInspector:
         return self._count_test_calls(call_format, text[answer_start:]) == 2
 
     def _count_test_calls(self, call_format: ToolCallFormat, text: str) -> int:
-        """Returns how many correct calls to the test tool are parsed from the text in this format."""
+        """Returns how many correct calls to the test tool are parsed from the text in this format.
+
+        Returns 0 if the arguments of any call are not JSON.
+        """
         parser = OutputParser(OutputFormat(self.reasoning, tool_calls=call_format, tool_names=[_TEST_TOOL_NAME]))
         output = join_events([*parser.feed(text), *parser.finish()])
         try:
