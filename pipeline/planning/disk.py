@@ -88,7 +88,9 @@ def _checkpoint_bytes(engine: EngineSpec) -> float:
     for shard in shards(engine.model, engine.parallel):
         num_values += sum(math.prod(tensor.shape) for tensor in rank_tensors(engine.model, shard).values())
     packing = engine.checkpoint.packing
-    return num_values * dtype_bytes(packing.precision if packing else engine.checkpoint.dtype)
+    if packing:
+        return num_values * packing.width / 8  # by width, since a checkpoint gives each MXFP4 value a whole byte
+    return num_values * dtype_bytes(engine.checkpoint.dtype)
 
 
 def _engine_bytes(engine: EngineSpec) -> float:

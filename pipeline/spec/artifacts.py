@@ -73,7 +73,7 @@ class Packing(Frozen, frozen=True):
 
     @property
     def precision(self) -> str:
-        """Returns the name of the type that the values are stored as, such as int4 or fp8."""
+        """Returns the name of the weights' type, such as int4 or fp8. An mxfp4 value is stored in 8 bits."""
         if self.format == "mxfp4":
             return self.format
         number_type = "int" if self.number == "int" else "fp"

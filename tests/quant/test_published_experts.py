@@ -19,6 +19,7 @@ from pipeline.backends.tensorrt.dialect import GpuDialect
 from pipeline.graph.onnx.ops import write_decoder
 from pipeline.models.checkpoint import rank_file
 from pipeline.models.tensors import read_safetensors
+from pipeline.planning.disk import _checkpoint_bytes
 from tests import tiny
 from tests.backends.tensorrt.test_tensorrt import gpus as gpus
 from tests.models.test_families import LONG
@@ -87,6 +88,16 @@ def test_on_a_cpu(published, scheme, layout, bound):
 def test_tensorrts_graph_is_exact(gpus, published, scheme, layout, batch):
     gpus(int(layout[-1]))
     assert error(published(scheme), *ON_A_GPU, f"parallel={layout}", f"limits.max_batch_size={batch}") < 1e-4
+
+
+def test_the_disk_forecast_gives_each_mxfp4_value_the_byte_that_it_is_stored_in(published):
+    words = [published("mxfp4").override]
+    forecast = _checkpoint_bytes(pipeline.plan(words).engine)
+    checkpoint = Path(pipeline.run(words, until="convert").stages["convert"].path)
+    tensors = [tensor for file in checkpoint.glob("rank*.safetensors") for tensor in load_file(file).values()]
+
+    one_byte_each = sum(tensor.numel() for tensor in tensors)
+    assert 0.9 * one_byte_each <= forecast <= sum(tensor.nbytes for tensor in tensors)
 
 
 @pytest.mark.slow
