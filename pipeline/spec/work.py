@@ -119,10 +119,14 @@ class Prompt(Frozen, frozen=True):
         """Returns the prompt as the user gave it."""
         return make_prompt_input(self.content, self.system, self.template_args)
 
+    @property
+    def continues_text(self) -> bool:
+        """Returns whether the answer continues the prompt's text, rather than starting a new message."""
+        return not self.templated or self.continues_message
+
     def request(self, generation: Generation) -> "GenerateRequest":
         """Returns the request that generates an answer to this prompt."""
-        continues_text = not self.templated or self.continues_message
-        return GenerateRequest(self.token_ids, generation, continues_text=continues_text)
+        return GenerateRequest(self.token_ids, generation, continues_text=self.continues_text)
 
 
 class StopFilter(Protocol):

@@ -19,7 +19,7 @@ from pipeline.spec.plan import Plan
 from pipeline.spec.work import PromptRow
 from pipeline.store.files import to_json
 
-JOB_VERSION = 1  # the version of job.json's format
+JOB_VERSION = 2  # the version of job.json's format, which only the generate.py beside it reads
 # The newest Triton image with each TensorRT-LLM, by Triton's docs/introduction/compatibility.md.
 _TRITON_RELEASES = {"1.2.0": "26.03", "1.2.1": "26.07"}
 
@@ -136,7 +136,8 @@ def _job_json(plan: Plan) -> bytes:
     prompts = []
     for index, prompt in enumerate(plan.prompts):
         row = msgspec.to_builtins(PromptRow.of(prompt.prompt_input))
-        prompts.append({"index": index, "prompt_token_ids": prompt.token_ids} | row)
+        encoding = {"prompt_token_ids": prompt.token_ids, "continues_text": prompt.continues_text}
+        prompts.append({"index": index} | encoding | row)
 
     job = {
         "format_version": JOB_VERSION,
@@ -145,7 +146,6 @@ def _job_json(plan: Plan) -> bytes:
         "stop_words": stop_words,
         "end_token_ids": sorted(resolve_end_ids(generation, plan.engine.end_token_ids, plan_tokenizer)),
         "stop": generation.stop,
-        "continues_text": not plan.workload.chat,
         "kept_special_tokens": kept_special_tokens,
         "prompts": prompts,
     }

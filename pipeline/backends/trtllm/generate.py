@@ -93,20 +93,24 @@ def load_decoder(kept_special_tokens: dict[str, int]) -> Callable[[list[int]], s
     if model_file.exists():
         from sentencepiece import SentencePieceProcessor
 
+        processor = SentencePieceProcessor(model_file=str(model_file))
         special_names = {token_id: name for name, token_id in kept_special_tokens.items()}
-        return partial(_decode_sentencepiece, SentencePieceProcessor(model_file=str(model_file)), special_names)
+        if special_names:
+            special_names[processor.unk_id()] = processor.id_to_piece(processor.unk_id())
+        return partial(_decode_sentencepiece, processor, special_names)
     return lambda token_ids: ""
 
 
 def _decode_sentencepiece(processor: Any, special_names: dict[int, str], token_ids: list[int]) -> str:
-    """Returns the text of the tokens, with the special ones by name. Other ids beyond the vocabulary are dropped."""
+    """Returns the tokens' text, with those in `special_names` by name. Other special ids, like <unk>, are dropped."""
     vocab_size = processor.get_piece_size()
     parts = []
     for is_special, run in groupby(token_ids, lambda token_id: token_id in special_names):
         if is_special:
             parts += [special_names[token_id] for token_id in run]
         else:
-            parts.append(processor.decode([token_id for token_id in run if token_id < vocab_size]))
+            pieces = [token_id for token_id in run if token_id < vocab_size and not processor.is_unknown(token_id)]
+            parts.append(processor.decode(pieces))
     return "".join(parts)
 
 
@@ -155,7 +159,8 @@ def main() -> list[str]:
         if response.has_error():
             failures.append(f"Prompt {row['index']} failed: {response.error_msg}")
             continue
-        text_of = partial(continuation_text, decode, row["prompt_token_ids"] if job["continues_text"] else [])
+        continues_text = row.pop("continues_text")  # a run's rows do not have it
+        text_of = partial(continuation_text, decode, row["prompt_token_ids"] if continues_text else [])
         answer = make_answer(final_tokens(response.result, arguments["end_id"]), job, text_of)
         is_short = answer["finish_reason"] == "length" and len(answer["token_ids"]) < arguments["max_new_tokens"]
         if is_short and arguments["num_beams"] == 1:

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import string
 import subprocess
 from pathlib import Path
 
@@ -48,6 +49,21 @@ def test_the_script_gives_the_rows_of_a_run(cli, request, family, how):
     request.getfixturevalue("toolchain")
     rows = cli("run", *words).rows
     assert "stop" in {row["finish_reason"] for row in rows}
+    assert printed(folder / "run.sh") == rows
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("skip_special", [True, False])
+def test_the_script_decodes_a_leading_space_and_an_unknown_token_as_a_run_does(cli, request, family, skip_special):
+    Path("letters.txt").write_text("\n".join(string.ascii_letters))
+    words = [*short_run(family("chatglm3")), "prompts.file=letters.txt"]
+    words.append(f"generation.skip_special_tokens={skip_special}")
+    words.append("prompts.template_args.continue_final_message=true")
+    folder = exported(cli, *words)
+    request.getfixturevalue("toolchain")
+    rows = cli("run", *words).rows
+    assert any(row["text"].startswith(" ") for row in rows)
+    assert any(0 in row["token_ids"] for row in rows)  # <unk>
     assert printed(folder / "run.sh") == rows
 
 
