@@ -40,6 +40,12 @@ class World:
         """Sums an array in place over the ranks of this pipeline stage."""
         self._blocking_call(self._stage_comm.Allreduce, self._in_place, array)
 
+    def all_gather(self, array: Array) -> Array:
+        """Returns the arrays of the ranks of this pipeline stage, stacked in the order of the ranks."""
+        gathered = np.empty((self.layout.tp, *array.shape), array.dtype)
+        self._blocking_call(self._stage_comm.Allgather, np.ascontiguousarray(array), gathered)
+        return gathered
+
     def stage_broadcast(self, message: Any) -> Any:
         """Returns the message of this pipeline stage's first rank, on each rank of the stage."""
         return self._blocking_call(self._stage_comm.bcast, message)

@@ -1,6 +1,5 @@
 """A forecast of a rank's peak memory, from the buffers that the executor allocates."""
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -35,11 +34,7 @@ _TOKENIZER_BYTES_PER_TOKEN = 700
 
 def kv_pool(limits: Limits) -> KvPool:
     """Returns the sizes that the KV cache can have under these limits."""
-    blocks = math.ceil(limits.max_seq_len / BLOCK_SIZE)
-    if limits.max_beam_width > 1:
-        blocks += 1  # a beam copies a shared block before it writes to it
-    one_request = limits.max_beam_width * blocks * BLOCK_SIZE
-    return KvPool(BLOCK_SIZE, one_request, limits.max_batch_size * one_request)
+    return KvPool.of(limits, BLOCK_SIZE)
 
 
 def gpu_forecast(engine: EngineSpec, shard: Shard) -> Memory:

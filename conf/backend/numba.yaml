@@ -1,0 +1,2 @@
+# Our own kernels on the CPU, compiled for the machine.
+name: numba

@@ -1,0 +1,54 @@
+"""Loads this processor's machine code for the kernels into the process, compiling any that is not cached."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+from pipeline.backends.numba.compiler import cached_code, kernels_ir
+from pipeline.backends.numba.formats import WeightFormat
+from pipeline.backends.numba.target import Target
+from pipeline.backends.numba.tiles import generate_product, tile_shape
+
+
+class ProductFunction(NamedTuple):
+    """The function that multiplies by a panel of one format."""
+
+    address: int
+    tile_rows: int
+
+
+@cache
+def kernel_address(symbol: str) -> int:
+    """Returns the address of a function that the kernels export."""
+    address: int = _load_kernels().get_function_address(symbol)
+    assert address, f"no kernel is exported as {symbol}"
+    return address
+
+
+@cache
+def product_function(weight_format: WeightFormat) -> ProductFunction:
+    """Returns the product for weights of this format."""
+    target = Target.host()
+    library = _load(weight_format, lambda: generate_product("product", target, weight_format))
+    return ProductFunction(library.get_function_address("product"), tile_shape(target, weight_format).rows)
+
+
+@cache
+def _load_kernels() -> llvm.ExecutionEngine:
+    return _load("kernels", kernels_ir)
+
+
+def _load(key: object, generate: Callable[[], str]) -> llvm.ExecutionEngine:
+    """Returns a loaded library. `generate` gives its IR, and is called only if its object file is not cached."""
+    target = Target.host()
+    object_file = cached_code((key, target, llvm.llvm_version_info), lambda: target.compile(generate()))
+    library = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
+    library.add_object_file(llvm.ObjectFileRef.from_data(object_file))
+    library.finalize_object()
+    _LIBRARIES.append(library)
+    return library
+
+
+_LIBRARIES: list[llvm.ExecutionEngine] = []  # a library's code is freed with it

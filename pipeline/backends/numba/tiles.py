@@ -1,0 +1,241 @@
+"""Generates the matrix product for one format of weights and one processor, as LLVM IR.
+
+The function computes a `Product`, a tile of rows at a time, with the tile's sums in registers. Each output is one sum
+over the inputs in their order, whatever the tile's shape. So a row's result depends neither on the other rows nor on
+the processor.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple, get_type_hints
+
+from llvmlite import ir
+
+from pipeline.backends.numba.arguments import Product
+from pipeline.backends.numba.dot_products import choose_dot_product
+from pipeline.backends.numba.emitter import F16, F32, I8, I16, I32, I64, POINTER, Emitter, filled, fma, splat
+from pipeline.backends.numba.formats import INPUTS_PER_DOT, WeightFormat
+from pipeline.backends.numba.sizes import CACHE_LINE_BYTES, LANES, PANEL_WIDTH, QUANTIZED_BLOCK_EXTRA_BYTES
+from pipeline.backends.numba.target import Target
+from pipeline.spec.sizes import DTYPE_BITS
+
+_WORD_BYTES = 4  # a float32, or the four bytes in a lane of a dot product
+_HALVES = (0, 1)  # a tile has a vector of outputs from each half of the panel
+
+
+class TileShape(NamedTuple):
+    """The largest tile whose sums fit a processor's registers."""
+
+    rows: int
+    lanes: int  # of each of its two vectors. With fewer than `LANES`, a panel takes several passes
+
+
+def tile_shape(target: Target, weight_format: WeightFormat) -> TileShape:
+    """Returns the largest tile for the format. Integers have two sets of sums, so they get fewer rows."""
+    if target.has("avx512f"):  # 32 registers of 16 floats
+        return TileShape(6 if weight_format.is_integer else 12, lanes=16)
+    if target.is_arm:  # 32 registers of 4 floats
+        return TileShape(3 if weight_format.is_integer else 5, lanes=8)
+    return TileShape(4 if weight_format.is_integer else 6, lanes=8)  # AVX2 has 16 registers of 8 floats
+
+
+def generate_product(name: str, target: Target, weight_format: WeightFormat) -> str:
+    """Returns a module with one function of this name, which takes a pointer to a `Product`."""
+    module = ir.Module()
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER]), name)
+    builder = Emitter(function.append_basic_block())
+    field_types = [I64 if hint is int else POINTER for hint in get_type_hints(Product).values()]
+    product = Product(*(builder.read(each, function.args[0], 8 * index) for index, each in enumerate(field_types)))
+    shape = tile_shape(target, weight_format)
+
+    # The tiles are as equal as they can be, and each does an equal share of the prefetching.
+    num_tiles = builder.udiv(builder.add(product.num_rows, I64(shape.rows - 1)), I64(shape.rows))
+    prefetch = _Prefetch(builder.variable(product.prefetch), num_tiles)
+    next_row = builder.variable(I64(0))
+    with builder.loop(num_tiles) as tile_index:
+        first_row = builder.load(next_row)
+        num_rows = builder.udiv(builder.sub(product.num_rows, first_row), builder.sub(num_tiles, tile_index))
+        builder.store(builder.add(first_row, num_rows), next_row)
+        for rows in range(1, shape.rows + 1):
+            with builder.if_then(builder.icmp_signed("==", num_rows, I64(rows))):
+                own_shape = TileShape(rows, LANES if rows == 1 else shape.lanes)
+                _Tile(builder, target, weight_format, product, own_shape, first_row, prefetch).emit()
+    builder.ret_void()
+    return str(module)
+
+
+class _Prefetch(NamedTuple):
+    """The state of a product's prefetching."""
+
+    next_address: ir.Value  # a variable
+    num_tiles: ir.Value
+
+
+class _Tile:
+    """Emits the code for one tile. Its sums are lists of [row][half of the panel]."""
+
+    def __init__(
+        self,
+        builder: Emitter,
+        target: Target,
+        weight_format: WeightFormat,
+        product: Product,
+        shape: TileShape,
+        first_row: ir.Value,
+        prefetch: _Prefetch,
+    ) -> None:
+        self._builder = builder
+        self._format = weight_format
+        self._product = product
+        self._shape = shape
+        self._first_row = first_row
+        self._dot = choose_dot_product(target, weight_format.bits)
+        self._floats = ir.VectorType(F32, shape.lanes)
+        self._ints = ir.VectorType(I32, shape.lanes)
+        self._num_passes = LANES // shape.lanes
+
+        self._prefetch_address = prefetch.next_address
+        num_sharing = builder.mul(prefetch.num_tiles, I64(self._num_passes))
+        self._prefetch_step = builder.udiv(builder.add(num_sharing, I64(CACHE_LINE_BYTES - 1)), num_sharing)
+
+    def emit(self) -> None:
+        """Emits the passes over the panel, each of which computes some of its outputs for every row."""
+        builder = self._builder
+        product = self._product
+        x_rows = self._rows(product.x, product.x_stride)
+        add_block = self._add_integer_block if self._format.is_integer else self._add_float_input
+
+        with builder.loop(I64(self._num_passes)) as pass_index:
+            self._first_lane = builder.mul(pass_index, I64(self._shape.lanes))
+            initial_rows = self._rows(product.initial, product.initial_stride)
+            sums = [list(map(builder.variable, self._read_floats("float32", row))) for row in initial_rows]
+            with builder.loop(builder.udiv(product.depth, I64(self._format.block_size))) as block:
+                weights = builder.offset(product.weights, block, self._format.panel_bytes(self._format.block_size))
+                add_block(sums, x_rows, weights, block)
+            for row, row_sums in zip(self._rows(product.out, product.out_stride), sums, strict=True):
+                for pointer, total in zip(self._halves(row, _WORD_BYTES), row_sums, strict=True):
+                    builder.store(builder.load(total), pointer, align=1)
+
+    def _add_float_input(
+        self, sums: list[list[ir.Value]], x_rows: list[ir.Value], weights: ir.Value, index: ir.Value
+    ) -> None:
+        """Adds one input's products to the sums."""
+        builder = self._builder
+        self._prefetch(self._format.panel_bytes(1))
+        halves = self._read_floats(self._format.dtype, weights)
+        for row, row_sums in zip(x_rows, sums, strict=True):
+            x = self._broadcast(F32, builder.offset(row, index, _WORD_BYTES))
+            for half, total in zip(halves, row_sums, strict=True):
+                builder.store(fma(builder, half, x, builder.load(total)), total)
+
+    def _add_integer_block(
+        self, sums: list[list[ir.Value]], x_rows: list[ir.Value], weights: ir.Value, index: ir.Value
+    ) -> None:
+        """Adds one block's products to the sums. They are summed as integers, and then scaled."""
+        builder = self._builder
+        block_size = self._format.block_size
+        x_blocks = [builder.offset(row, index, block_size + QUANTIZED_BLOCK_EXTRA_BYTES) for row in x_rows]
+        group = builder.lshr(index, self._product.group_shift)
+
+        # sum((level - zero point) * x) = -zero point * sum(x) + sum(level * x)
+        offsets = [builder.neg(zero_points) for zero_points in self._read_zero_points(group)]
+        dots = []
+        for x_block in x_blocks:
+            x_sum = builder.sext(self._broadcast(I16, x_block, block_size + _WORD_BYTES), self._ints)
+            dots.append([builder.mul(offset, x_sum) for offset in offsets])
+
+        for start in range(0, block_size, INPUTS_PER_DOT):
+            self._prefetch(self._format.panel_bytes(INPUTS_PER_DOT))
+            levels = self._read_levels(builder.offset(weights, self._format.panel_bytes(start)))
+            for x_block, row_dots in zip(x_blocks, dots, strict=True):
+                x = self._broadcast(I32, x_block, start)
+                row_dots[:] = [self._dot(builder, row_dots[half], levels[half], x) for half in _HALVES]
+
+        scales = self._read_scales(group)
+        for x_block, row_dots, row_sums in zip(x_blocks, dots, sums, strict=True):
+            x_scale = self._broadcast(F32, x_block, block_size)
+            for dot, scale, total in zip(row_dots, scales, row_sums, strict=True):
+                scaled = builder.fmul(builder.sitofp(dot, self._floats), scale)
+                builder.store(fma(builder, scaled, x_scale, builder.load(total)), total)
+
+    # Reading a panel. Each of these returns a vector for either half.
+
+    def _read_floats(self, dtype: str, pointer: ir.Value) -> list[ir.Value]:
+        """Returns this pass's share of 32 floats of this type, widened to float32."""
+        builder = self._builder
+        if dtype == "bfloat16":  # it is the high half of a float32
+            words = self._read_words(pointer)
+            halves = [builder.shl(words, filled(self._ints, 16)), builder.and_(words, filled(self._ints, -(2**16)))]
+            return [builder.bitcast(half, self._floats) for half in halves]
+        if dtype == "float16":
+            narrow_type = ir.VectorType(F16, self._shape.lanes)
+            return [builder.fpext(builder.read(narrow_type, half), self._floats) for half in self._halves(pointer, 2)]
+        return [builder.read(self._floats, half) for half in self._halves(pointer, _WORD_BYTES)]
+
+    def _read_levels(self, pointer: ir.Value) -> list[ir.Value]:
+        """Returns the levels of four inputs, as a byte each, less `_level_shift`."""
+        builder = self._builder
+        if self._format.bits == 4:
+            words = self._read_words(pointer)
+            low_nibbles = filled(self._ints, 0x0F0F0F0F)
+            return [builder.and_(half, low_nibbles) for half in (words, builder.lshr(words, filled(self._ints, 4)))]
+        sign_bits = filled(self._ints, 0x01010101 * self._level_shift)
+        return [builder.xor(builder.read(self._ints, half), sign_bits) for half in self._halves(pointer, _WORD_BYTES)]
+
+    def _read_zero_points(self, group: ir.Value) -> list[ir.Value]:
+        """Returns a group's zero points as int32, less `_level_shift`."""
+        builder = self._builder
+        if self._format.has_zero_points:
+            pointer = self._group_data(self._product.zero_points, group, PANEL_WIDTH)
+            bytes_type = ir.VectorType(I8, self._shape.lanes)
+            halves = [builder.zext(builder.read(bytes_type, half), self._ints) for half in self._halves(pointer, 1)]
+        else:
+            halves = [filled(self._ints, 2 ** (self._format.bits - 1)) for _ in _HALVES]
+        return [builder.sub(half, filled(self._ints, self._level_shift)) for half in halves]
+
+    def _read_scales(self, group: ir.Value) -> list[ir.Value]:
+        """Returns a group's scales as float32."""
+        dtype = self._format.scale_dtype
+        assert dtype
+        pointer = self._group_data(self._product.scales, group, PANEL_WIDTH * DTYPE_BITS[dtype] // 8)
+        return self._read_floats(dtype, pointer)
+
+    @property
+    def _level_shift(self) -> int:
+        """Returns what is subtracted from a level, so that the dot product can take it."""
+        return 128 if self._format.bits == 8 and self._dot.takes_signed_levels else 0
+
+    # Addresses
+
+    def _rows(self, first: ir.Value, stride: ir.Value) -> list[ir.Value]:
+        """Returns a pointer to each of the tile's rows, in a matrix with a stride of so many floats."""
+        builder = self._builder
+        indices = [builder.add(self._first_row, I64(row)) for row in range(self._shape.rows)]
+        return [builder.offset(first, builder.mul(index, stride), _WORD_BYTES) for index in indices]
+
+    def _halves(self, pointer: ir.Value, item_bytes: int) -> Iterator[ir.Value]:
+        """Yields a pointer to this pass's outputs in either half of 32 items."""
+        first = self._builder.offset(pointer, self._first_lane, item_bytes)
+        for half in _HALVES:
+            yield self._builder.offset(first, half * LANES, item_bytes)
+
+    def _read_words(self, pointer: ir.Value) -> ir.Value:
+        """Returns this pass's share of 16 words, in which the panel's two halves are interleaved."""
+        return self._builder.read(self._ints, self._builder.offset(pointer, self._first_lane, _WORD_BYTES))
+
+    def _broadcast(self, scalar_type: ir.Type, pointer: ir.Value, offset: int = 0) -> ir.Value:
+        """Returns a vector that has the scalar at this address in every lane."""
+        return splat(self._builder, self._builder.read(scalar_type, pointer, offset), self._shape.lanes)
+
+    def _group_data(self, first: ir.Value, group: ir.Value, group_bytes: int) -> ir.Value:
+        """Returns a pointer to a group's scales or zero points, and prefetches those of a later group."""
+        pointer = self._builder.offset(first, group, group_bytes)
+        self._builder.prefetch(self._builder.offset(pointer, 8 * CACHE_LINE_BYTES))
+        return pointer
+
+    def _prefetch(self, num_bytes: int) -> None:
+        """Does this tile's share of the prefetching, for so many bytes of weights that it reads."""
+        builder = self._builder
+        for _ in range(num_bytes // CACHE_LINE_BYTES):
+            address = builder.load(self._prefetch_address)
+            builder.prefetch(address)
+            builder.store(builder.offset(address, self._prefetch_step), self._prefetch_address)
