@@ -60,6 +60,7 @@ class NumbaBackend(Backend):
     builder: Builder = NumbaBuilder()
     runner = NumbaRunner()
     device_types = ("cpu",)
+    auto_order = 1
 
     def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
         """Returns the spec with the builder's versions. An engine holds no code, so it is tied to no processor."""

@@ -18,7 +18,7 @@ class RowSet(NamedTuple):
     """A kind of row, such as a step's tokens. How many there are changes with each step, so kernels read that here."""
 
     capacity: int
-    count: Array
+    num_rows: Array
     batches: Array  # a `RowBatch` for each expert that has rows
     num_batches: Array
 
@@ -50,7 +50,7 @@ class Activations:
 
     def current(self) -> Array:
         """Returns a view of the rows that the current step has."""
-        return self.array[: self.row_set.count[0]]
+        return self.array[: self.row_set.num_rows[0]]
 
 
 def rows_of(array: Array) -> Rows:

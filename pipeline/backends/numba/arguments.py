@@ -25,12 +25,12 @@ class Rows(NamedTuple):
 
 
 class Instruction(NamedTuple):
-    """One kernel, to be called for each of `count[0] * tasks_per_count` tasks. The tasks may run in any order."""
+    """One kernel, to be called for each of `num_items[0] * tasks_per_item` tasks. The tasks may run in any order."""
 
     kernel: int  # the address of a function of (arguments, task, thread)
     arguments: Bytes
-    count: Ints
-    tasks_per_count: int
+    num_items: Ints  # such as the tokens of the step
+    tasks_per_item: int
     max_serial_tasks: int  # so few tasks take less time than sharing them out would
 
 

@@ -138,6 +138,6 @@ class PagedAttention:
             slopes=self._slopes,
         )
         merge = arguments.MergePartialsArgs(buffers, out.rows, sinks, sinks is not None)
-        self._program.add_kernel(store_kv, self._tokens.count)
-        self._program.add_kernel(attend, plan.num_tiles, tasks_per_count=sizes.num_kv_heads)
-        self._program.add_kernel(merge, self._tokens.count, max_serial_tasks=MAX_SERIAL_ROWS)
+        self._program.add_kernel(store_kv, self._tokens.num_rows)
+        self._program.add_kernel(attend, plan.num_tiles, tasks_per_item=sizes.num_kv_heads)
+        self._program.add_kernel(merge, self._tokens.num_rows, max_serial_tasks=MAX_SERIAL_ROWS)

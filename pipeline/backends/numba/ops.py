@@ -52,9 +52,9 @@ class NumbaOps(Ops[Activations]):
 
     def set_step(self, step: PagedStep) -> None:
         """Copies a step's inputs to where the program reads them."""
-        self._tokens.count[0] = len(step.token_ids)
+        self._tokens.num_rows[0] = len(step.token_ids)
         self._token_ids[: len(step.token_ids)] = step.token_ids
-        self._logit_rows.count[0] = len(step.logit_indices)
+        self._logit_rows.num_rows[0] = len(step.logit_indices)
         self._logit_indices[: len(step.logit_indices)] = step.logit_indices
         self._attention.set_step(step)
 
@@ -68,7 +68,7 @@ class NumbaOps(Ops[Activations]):
 
     def _for_each_row(self, out: Activations, args: Any) -> Activations:
         """Records a kernel that has a task for each row of `out`, and returns `out`."""
-        self.program.add_kernel(args, out.row_set.count, max_serial_tasks=MAX_SERIAL_ROWS)
+        self.program.add_kernel(args, out.row_set.num_rows, max_serial_tasks=MAX_SERIAL_ROWS)
         return out
 
     def embed(self, name: str) -> Activations:
@@ -82,7 +82,7 @@ class NumbaOps(Ops[Activations]):
         table = self._weights.tensors[f"{name}.weight"]
         out = self.new_hidden_state()
         rows = out.array
-        count = self._tokens.count
+        count = self._tokens.num_rows
 
         def look_up() -> None:
             rows[: count[0]] = table[indices[: count[0]]]
@@ -135,7 +135,7 @@ class NumbaOps(Ops[Activations]):
             if key not in inputs:
                 inputs[key] = self._prepare_input(x, part)
             args = self._matmul_args(inputs[key], out.columns(start, part.num_rows), part)
-            self.program.add_kernel(args, x.row_set.num_batches, tasks_per_count=args.num_panels)
+            self.program.add_kernel(args, x.row_set.num_batches, tasks_per_item=args.num_panels)
             start += part.num_rows
         return out
 
@@ -231,14 +231,14 @@ class NumbaOps(Ops[Activations]):
         batches = np.zeros((how.count, len(RowBatch._fields)), np.int64)
         rows = RowSet(capacity, np.zeros(1, np.int64), batches, np.zeros(1, np.int64))
         sort = arguments.SortByExpertArgs(
-            num_tokens=x.row_set.count,
+            num_tokens=x.row_set.num_rows,
             num_chosen=how.chosen,
             num_experts=how.count,
             experts=experts,
             next_rows=np.zeros(how.count, np.int64),
             row_of_assignment=row_of_assignment,
             token_of_row=token_of_row,
-            num_rows=rows.count,
+            num_rows=rows.num_rows,
             batches=rows.batches,
             num_batches=rows.num_batches,
         )
@@ -260,7 +260,7 @@ class NumbaOps(Ops[Activations]):
     def all_reduce(self, x: Activations) -> Activations:
         """Returns x, summed in place in the order of the ranks. MPI's own order would depend on the step's size."""
         rows = x.array
-        count = x.row_set.count
+        count = x.row_set.num_rows
 
         def all_reduce() -> None:
             own = rows[: count[0]]

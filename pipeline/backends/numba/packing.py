@@ -46,8 +46,7 @@ def pack_floats(rows: Array, dtype: Dtype) -> Array:
     if dtype != "bfloat16":
         return _panel_bytes(panels.astype(dtype, copy=False).swapaxes(1, 2))
     bits = _float32_bits(panels)
-    words = bits[:, :LANES] >> 16
-    words |= bits[:, LANES:]  # their low halves are zero
+    words = (bits[:, :LANES] >> 16) | bits[:, LANES:]  # the low halves are zero
     return _panel_bytes(words.swapaxes(1, 2))
 
 

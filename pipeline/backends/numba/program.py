@@ -15,7 +15,7 @@ from pipeline.backends.numba.target import Target
 from pipeline.backends.numba.weights import lazy_zeros
 from pipeline.spec.base import Array
 
-ONCE = np.ones(1, np.int64)  # the count of an instruction whose number of tasks is fixed
+ONCE = np.ones(1, np.int64)  # the `num_items` of an instruction whose number of tasks is fixed
 _FUTEX_SYSCALL_X86 = 202
 _FUTEX_SYSCALL_ARM = 98
 
@@ -74,11 +74,13 @@ class Program:
         self._pending: list[bytes] = []  # the instructions since the last Python call
         self._referenced: list[Array] = []
 
-    def add_kernel(self, args: Any, count: Array = ONCE, tasks_per_count: int = 1, max_serial_tasks: int = 1) -> None:
+    def add_kernel(
+        self, args: Any, num_items: Array = ONCE, tasks_per_item: int = 1, max_serial_tasks: int = 1
+    ) -> None:
         """Adds the kernel that takes these arguments. `Instruction` describes the other parameters."""
         arguments = np.frombuffer(_pack(args, self._referenced), np.uint8)
         kernel = kernel_address(type(args).__name__)
-        instruction = Instruction(kernel, arguments, count, tasks_per_count, max_serial_tasks)
+        instruction = Instruction(kernel, arguments, num_items, tasks_per_item, max_serial_tasks)
         self._pending.append(_pack(instruction, self._referenced))
 
     def add_call(self, function: Callable[[], None]) -> None:

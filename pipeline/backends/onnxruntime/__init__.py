@@ -70,7 +70,7 @@ class OnnxRuntimeBackend(Backend):
     runner = OnnxRuntimeRunner()
     exporter = OnnxRuntimeExporter()
     device_types = ("cpu",)
-    auto_order = 1
+    auto_order = 2
 
     def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
         return replace(engine, versions={**self.builder.versions, "onnxruntime": version("onnxruntime")})

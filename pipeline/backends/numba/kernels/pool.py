@@ -43,7 +43,7 @@ def lead(pointer: _PoolPointer, instructions: Instructions, num_instructions: in
     pool = pointer[0]
     for index in range(num_instructions):
         instruction = instructions[index]
-        num_tasks = instruction.count[0] * instruction.tasks_per_count
+        num_tasks = instruction.num_items[0] * instruction.tasks_per_item
         if num_tasks <= instruction.max_serial_tasks or pool.num_threads == 1:
             for task in range(num_tasks):
                 call(instruction.kernel, instruction.arguments, task, 0)
