@@ -14,7 +14,7 @@ CUDA_TESTS := $(wildcard tests/kernels tests/backends/torch) tests/backends/tens
 GPU_WORKERS ?= 8
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: run test test-slow test-cuda test-gpu lint docs bench bench-gpu install clean
+.PHONY: run test test-slow test-cuda test-gpu lint docs bench bench-families bench-workloads bench-gpu install clean
 
 run: $(INSTALLED)  # on the GPU if there is one. Add overrides with ARGS="generation.num_beams=2"
 	$(BIN)/pipeline $(ARGS)
@@ -41,9 +41,13 @@ lint: $(DEV_INSTALLED)
 docs: $(INSTALLED)  # the reference of settings, from the schema
 	$(BIN)/python docs/make_reference.py
 
-bench: $(DEV_INSTALLED) $(LLAMA)/built
-	$(BIN)/python benchmarks/experts.py
+bench: $(DEV_INSTALLED) $(LLAMA)/built  # beside llama.cpp. For a part: ARGS="--models 135m --rows decode,ttft --rounds 1"
 	$(BIN)/python benchmarks/peers.py .venv-peers/bin/python $(ARGS)
+
+bench-families: $(DEV_INSTALLED)  # a model of each other family, beside backend=onnxruntime
+	$(BIN)/python benchmarks/families.py $(ARGS)
+
+bench-workloads: $(DEV_INSTALLED) $(LLAMA)/built  # speculation and prefix caching, beside the peers' own
 	$(BIN)/python benchmarks/workloads.py .venv-peers/bin/python $(ARGS)
 
 bench-gpu: $(DEV_INSTALLED)  # checks and times backend=torch on one GPU. ARGS=--help lists the cases

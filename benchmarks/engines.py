@@ -1,36 +1,92 @@
 """One engine behind a line protocol, so that it can live in another environment and take turns with the rest.
 
 Run as `python engines.py NAME MODEL HOW FOLDER`. Each line of input is a JSON list: a method and its arguments.
-`HOW` is overrides for this project. For a peer it is a type of weights, and then perhaps `ngram`, `draft` or `cache`.
+`HOW` is overrides for this project. For a peer it is a type of weights, and then perhaps `ngram`, `draft` or `cache`,
+and for llama.cpp the words of LLAMA_FLAGS.
 """
 
+import argparse
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from itertools import takewhile
 from operator import eq
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
+from uuid import uuid4
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
 
-SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+HERE = Path(__file__).parent
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LLAMA_1B = {  # Llama 3.2 1B's dimensions
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": True,
+}
 THREADS = len(os.sched_getaffinity(0))
 BATCH = 8
+LONG_SEQ_LEN = 4352
+SETTLE_S = 0.1  # the last engine's threads spin for a moment before they sleep
+# The words that a `HOW` may have for llama.cpp. Without `batch` or `long`, it serves one sequence of 2,048 tokens.
+LLAMA_FLAGS = {
+    "flash": {"--flash-attn": "on"},
+    "no-flash": {"--flash-attn": "off"},
+    "batch": {"--parallel": BATCH, "--ctx-size": BATCH * 256},
+    "long": {"--ctx-size": LONG_SEQ_LEN},
+}
 RUNNING = ExitStack()  # what this process must close when its input ends
 
 
+def argument_parser(description):
+    """Returns a parser with the options of every script that runs these engines."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("python", help="of the environment that holds requirements.txt and llama.cpp")
+    parser.add_argument("--backend", default="auto", help="ours")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--folder", type=Path, default=Path("outputs/bench"), help="keeps the files that are built")
+    return parser
+
+
 def published(model):
-    """Returns the local folder of a model on the hub, which is downloaded if it is not cached."""
+    """Returns the local folder of a model. One on the hub is downloaded if it is not cached."""
     from huggingface_hub import snapshot_download
 
+    if Path(model).is_dir():
+        return model
     return snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*")
+
+
+def random_1b(folder):
+    """Returns a Hugging Face folder of LLAMA_1B with random bfloat16 weights, and writes it if it is missing."""
+    saved = folder / "Llama-1B-random"
+    if saved.exists():
+        return str(saved)
+
+    import torch
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    torch.manual_seed(0)
+    partial = saved.with_suffix(".partial")
+    AutoModelForCausalLM.from_config(LlamaConfig(**LLAMA_1B), dtype="bfloat16").save_pretrained(partial)
+    for name in ("tokenizer.json", "tokenizer_config.json"):  # llama.cpp converts only tokenizers that it knows
+        shutil.copyfile(Path(published(SMALL), name), partial / name)
+    partial.rename(saved)
+    return str(saved)
 
 
 def shared(tokens, others):
@@ -58,6 +114,13 @@ class Remote:
         """Calls a method of the engine, and returns only the seconds that it took."""
         return self.call(*call)[0]
 
+    def decode_answer(self, prompt, most, *more):
+        """Returns an answer's token ids, and the seconds after its first token. `more` goes to `answer`."""
+        time.sleep(SETTLE_S)
+        first = self.seconds("answer", prompt, 1, *more)
+        whole, tokens = self.call("answer", prompt, most, *more)
+        return tokens, whole - first
+
     def _reply(self):
         """Returns the engine's next line of JSON. Exits if the engine has failed."""
         return json.loads(self._process.stdout.readline() or sys.exit(f"An engine failed. See {self._log}."))
@@ -69,6 +132,10 @@ class Engine:
     def generate(self, prompts, new_tokens):
         """Generates exactly `new_tokens` greedy tokens for each prompt, past any end token, and discards them."""
         raise NotImplementedError
+
+    def generate_cached(self, prompts, new_tokens):
+        """Generates as `generate` does, but from the prefix cache if the engine has one."""
+        self.generate(prompts, new_tokens)
 
     def answer(self, prompt, most):
         """Returns the greedy answer's token ids, up to an end token or `most` tokens."""
@@ -88,27 +155,52 @@ class Engine:
         np.save(path, self.logits(ids))
 
 
-class Pipeline(Engine):
-    def __init__(self, model, how, folder):
-        import pipeline
-
-        settings = [f"model={model}", "backend=onnxruntime", f"output_dir={folder}/ours", "prefix_reuse=false", *how]
-        self._engine = RUNNING.enter_context(pipeline.load(settings))
-
-    def generate(self, prompts, new_tokens):
-        self._engine.generate(prompts, max_new_tokens=new_tokens, ignore_eos=True)
-
-    def answer(self, prompt, most, temperature=0.0):
-        return self._engine.generate([prompt], max_new_tokens=most, temperature=temperature)[0].token_ids
+class ServedEngine(Engine):
+    """An engine behind a server with continuous batching."""
 
     def mixed(self, prompts, lengths):
-        from pipeline.spec.work import GenerateRequest, Generation
+        with ThreadPoolExecutor(2 * BATCH) as clients:  # so that a request is waiting whenever one ends
+            list(clients.map(self.generate, ([prompt] for prompt in prompts), lengths))
 
-        settings = (Generation(length, ignore_eos=True) for length in lengths)
-        list(self._engine._ranks.answers(map(GenerateRequest, map(tuple, prompts), settings)))
+
+class Pipeline(ServedEngine):
+    """`pipeline serve`. Only the logits come from `pipeline.load`."""
+
+    def __init__(self, model, how, folder):
+        from serving import serving
+
+        self._settings = [f"model={model}", f"output_dir={folder}/ours", *how]
+        self._caches = "prefix_reuse=true" in how
+        self._server = RUNNING.enter_context(serving(self._settings))
+
+    def _ask(self, prompt, most, *, cached, **more):
+        """Returns the token ids of the first answer to a request for at most `most` tokens, with the fields `more`."""
+        asked = {"prompt": prompt, "max_tokens": most, "temperature": 0} | more
+        if not cached:
+            asked["cache_salt"] = uuid4().hex
+        tokens = self._server.tokens(**asked)
+        assert tokens is not None, "the server refused a request"
+        return tokens
+
+    def generate(self, prompts, new_tokens):
+        assert len(self._ask(prompts, new_tokens, cached=False)) == new_tokens
+
+    def generate_cached(self, prompts, new_tokens):
+        assert len(self._ask(prompts, new_tokens, cached=True)) == new_tokens
+
+    def answer(self, prompt, most, temperature=0.0):
+        return self._ask(prompt, most, cached=self._caches, ignore_eos=False, temperature=temperature, seed=0)
 
     def logits(self, ids):
-        return self._engine.score([ids], logits=True)[0].logits
+        import pipeline
+
+        with pipeline.load(self._settings) as engine:
+            return engine.score([ids], logits=True)[0].logits
+
+    def cpu_seconds(self):
+        """Returns the CPU time that the server and its ranks have used."""
+        processes = [self._server.process, *self._server.process.children(recursive=True)]
+        return sum(times.user + times.system for times in (each.cpu_times() for each in processes))
 
 
 class Transformers(Engine):
@@ -210,13 +302,17 @@ class GenAI(Engine):
         return self._start([ids], 1).get_output("logits")[0, :-1]
 
 
-class LlamaCpp(Engine):
+class LlamaCpp(ServedEngine):
     """llama.cpp's server, as `make bench` builds it for this machine. Only the logits come from its Python binding."""
 
     def __init__(self, model, how, folder):
         self._home = Path(sys.prefix) / "llama.cpp"
-        self._file, self._caches = self._gguf(model, how[0], folder), "cache" in how
-        flags = ["--parallel", BATCH, "--ctx-size", BATCH * 2048, "--cache-ram", 0]
+        self._file = self._gguf(model, how[0], folder)
+        self._caches = "cache" in how
+        options = {"--parallel": 1, "--ctx-size": 2048, "--cache-ram": 0}
+        for word in how:
+            options |= LLAMA_FLAGS.get(word, {})
+        flags = [word for option in options.items() for word in option]
         kinds = [f"{kind}-simple" for kind in ("ngram", "draft") if kind in how]
         if kinds:
             flags += ["--spec-type", ",".join(kinds), "--spec-ngram-simple-size-n", 3, "--spec-ngram-simple-size-m", 8]
@@ -236,15 +332,18 @@ class LlamaCpp(Engine):
 
     def _gguf(self, model, weights, folder):
         """Returns the model's GGUF file with this type of weights, and makes the file if it is missing."""
-        wide, file = (folder / f"{Path(model).name}-{each}.gguf" for each in ("f16", weights))
-        if not wide.exists():
+        file = folder / f"{Path(model).name}-{weights}.gguf"
+        if file.exists():
+            return file
+
+        partial = file.with_suffix(".partial")
+        if weights == "bf16":
             converter = self._home / "vendor/llama.cpp/convert_hf_to_gguf.py"
-            subprocess.run(
-                [sys.executable, converter, published(model), "--outtype=f16", "--outfile", wide], check=True
-            )
-        if not file.exists():
-            subprocess.run([self._home / "build/bin/llama-quantize", wide, file, weights], check=True)
-        return file
+            command = [sys.executable, converter, published(model), "--outtype=bf16", "--outfile", partial]
+        else:
+            command = [self._home / "build/bin/llama-quantize", self._gguf(model, "bf16", folder), partial, weights]
+        subprocess.run(command, check=True)
+        return partial.rename(file)
 
     def _ask(self, prompt, most, **more):
         """Returns the server's JSON reply to a greedy request for at most `most` tokens, with the fields `more`."""
@@ -253,8 +352,14 @@ class LlamaCpp(Engine):
         with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{self._port}/completion", body) as reply:
             return json.load(reply)
 
-    def generate(self, prompts, new_tokens):
-        self._ask(prompts, new_tokens, ignore_eos=True)
+    def generate(self, prompts, new_tokens, *, cached=False):
+        replies = self._ask(prompts, new_tokens, ignore_eos=True, cache_prompt=cached)
+        if len(prompts) == 1:
+            replies = [replies]
+        assert all(reply["tokens_predicted"] == new_tokens for reply in replies)
+
+    def generate_cached(self, prompts, new_tokens):
+        self.generate(prompts, new_tokens, cached=True)
 
     def answer(self, prompt, most):
         return self._ask(prompt, most, id_slot=0)["tokens"]

@@ -3,12 +3,13 @@
 The two take turns, and each figure is the best of its rounds. Arguments pick dtypes. It exits 1 below the target.
 """
 
-import json
+import argparse
 import sys
 import tempfile
-import time
 from contextlib import ExitStack
 from pathlib import Path
+
+from families import generate_seconds, random_model
 
 import pipeline
 
@@ -28,28 +29,28 @@ MODELS = {
 }
 
 
-def load(folder, family, dtype):
+def load(folder, family, dtype, backend):
     """Writes the family's config under `folder`, and returns `pipeline.load` of it with random weights."""
-    (folder / family).mkdir()
-    (folder / family / "config.json").write_text(json.dumps(SHAPE | MODELS[family] | {"model_type": family}))
-    asked = [f"model={folder / family}", "model.weights=random", f"dtype={dtype}", f"output_dir={folder}"]
-    return pipeline.load([*asked, "backend=onnxruntime", "launch.threads=1", "limits.max_batch_size=1"])
+    asked = [*random_model(folder, family, SHAPE | MODELS[family]), f"dtype={dtype}", f"output_dir={folder}"]
+    return pipeline.load([*asked, f"backend={backend}", "launch.threads=1", "limits.max_batch_size=1"])
 
 
 def tokens_per_second(engine):
     """Returns the engine's output tokens a second. The prompt is one token, so every step is like a decode step."""
-    started = time.perf_counter()
-    engine.generate([[1]], max_new_tokens=TOKENS, ignore_eos=True)
-    return TOKENS / (time.perf_counter() - started)
+    return TOKENS / generate_seconds(engine, [1], TOKENS)
 
 
-def main(dtypes):
+def main():
     """Prints both models' rates for each dtype. Returns whether any ratio is below TARGET."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("dtypes", nargs="*", default=["float32", "int8", "int4"])
+    parser.add_argument("--backend", default="auto")
+    flags = parser.parse_args()
     print(f"{'tokens/s':10}{'2 of 16':>9}{'dense':>9}{'ratio':>8}")
     missed = False
-    for dtype in dtypes or ("float32", "int8", "int4"):
+    for dtype in flags.dtypes:
         with tempfile.TemporaryDirectory() as folder, ExitStack() as loaded:
-            engines = [loaded.enter_context(load(Path(folder), family, dtype)) for family in MODELS]
+            engines = [loaded.enter_context(load(Path(folder), family, dtype, flags.backend)) for family in MODELS]
             rounds = [[*map(tokens_per_second, engines)] for _ in range(1 + ROUNDS)][1:]  # the first warms up
         sparse, dense = map(max, zip(*rounds, strict=True))
         missed |= sparse / dense < TARGET
@@ -58,4 +59,4 @@ def main(dtypes):
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

@@ -3,21 +3,18 @@
 The engines take turns at each prompt, so that a noisy machine slows them all alike. Ratios are medians of rounds.
 """
 
-import argparse
 import json
 import subprocess
 import sys
 import time
 from collections import defaultdict
 from contextlib import ExitStack
-from pathlib import Path
 from statistics import median
 
 import numpy as np
-from engines import BATCH, LARGE, SMALL, Remote, published
+from engines import BATCH, HERE, LARGE, SETTLE_S, SMALL, Remote, argument_parser, published
 from transformers import AutoTokenizer
 
-HERE = Path(__file__).parent
 PROMPTS = json.loads((HERE / "workloads.json").read_text())
 OPEN, EDITING = "open questions", "editing and extraction"
 MOST, HISTORY, REPLY = 96, 1000, 40  # the tokens in an answer, in a chat's history, and in each of its replies
@@ -43,11 +40,14 @@ CACHING = {
 }
 
 
-class Bench:
+class Workloads:
     """Runs the parts of the benchmark. `python` is the peers' interpreter, and `folder` keeps the built engines."""
 
-    def __init__(self, python, folder, rounds):
-        self.python, self.folder, self.rounds = python, folder, rounds
+    def __init__(self, python, folder, rounds, backend):
+        self.python = python
+        self.folder = folder
+        self.rounds = rounds
+        self.backend = backend
         self.tokenizer = AutoTokenizer.from_pretrained(published(SMALL))  # both models have this tokenizer
         self.text = self.tokenizer.encode((HERE / "text.txt").read_text())
 
@@ -58,12 +58,15 @@ class Bench:
 
     def start(self, model, ways, processes):
         """Starts an engine for each configuration in `ways`, and returns their Remotes by (engine, configuration)."""
-        pythons = defaultdict(lambda: self.python, pipeline=sys.executable)
-        return {
-            (name, how): Remote(pythons[name], name, model, how, self.folder, processes)
-            for name, hows in ways.items()
-            for how in hows
-        }
+        engines = {}
+        for name, hows in ways.items():
+            for how in hows:
+                if name == "pipeline":
+                    ours = f"backend={self.backend} {how}"
+                    engines[name, how] = Remote(sys.executable, name, model, ours, self.folder, processes)
+                else:
+                    engines[name, how] = Remote(self.python, name, model, how, self.folder, processes)
+        return engines
 
     def decoding(self, engines, prompts, *more):
         """Returns each engine's tokens a second after the first token, as a list with one rate for each round.
@@ -78,10 +81,8 @@ class Bench:
                 for key in sorted(engines, reverse=turn % 2):
                     if key[0] == "transformers" and turn:  # the slow peer runs only once
                         continue
-                    time.sleep(0.1)  # the last engine's threads spin for a moment before they sleep
-                    first = engines[key].seconds("answer", prompt, 1, *more)
-                    whole, tokens = engines[key].call("answer", prompt, MOST, *more)
-                    totals[key] += len(tokens) - 1, whole - first
+                    tokens, seconds = engines[key].decode_answer(prompt, MOST, *more)
+                    totals[key] += len(tokens) - 1, seconds
                     ours |= {tuple(tokens)} if key[0] == "pipeline" else set()
                 assert len(ours) == 1, "speculation changed an answer"
             for key, (tokens, seconds) in totals.items():
@@ -108,7 +109,7 @@ class Bench:
         ways = ["speculate=off", "speculate=ngram"]
         for mode, limits in (("self", []), ("draft", ["limits.max_batch_size=1"])):
             words = [f"model={SMALL}", "model.weights=random", "dtype=int4", *limits, f"output_dir={self.folder}/ours"]
-            command = [sys.executable, "-m", "pipeline", "build", "backend=onnxruntime", "--json", *words]
+            command = [sys.executable, "-m", "pipeline", "build", f"backend={self.backend}", "--json", *words]
             built = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
             ways.append(f"speculate={mode} speculate.engine={built['stages']['build']['path']}")
         with ExitStack() as processes:
@@ -142,7 +143,7 @@ class Bench:
                         replying = engine if key[1] == CACHING[key[0]][1] else engines["pipeline", "prefix_reuse=true"]
                         reply = replying.call("answer", self.encoded(*turns), REPLY)[1]
                         turns.append(self.tokenizer.decode(reply, skip_special_tokens=True))
-                    time.sleep(0.1)
+                    time.sleep(SETTLE_S)
                     lengths.append(len(self.encoded(*turns)))
                     waits[key].append(1000 * engine.seconds("answer", self.encoded(*turns, last), 1))
         table(f"A chat's fifth turn, after about {median(lengths):.0f} tokens: ms to the first", waits, inverse=True)
@@ -178,18 +179,15 @@ def main():
     parts = {
         "135M": lambda bench: bench.speculation(SMALL),
         "360M": lambda bench: bench.speculation(LARGE),
-        "unguessable": Bench.unguessable,
-        "chat": Bench.chat,
+        "unguessable": Workloads.unguessable,
+        "chat": Workloads.chat,
     }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("python", help="of the environment that holds requirements.txt")
+    parser = argument_parser(__doc__)
     parser.add_argument("--only", choices=parts, action="append")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--folder", type=Path, default=Path("outputs/bench"), help="keeps the engines that are built")
     flags = parser.parse_args()
     (folder := flags.folder.absolute()).mkdir(parents=True, exist_ok=True)
     for name in flags.only or parts:
-        parts[name](Bench(flags.python, folder, flags.rounds))
+        parts[name](Workloads(flags.python, folder, flags.rounds, flags.backend))
 
 
 if __name__ == "__main__":
