@@ -42,7 +42,6 @@ INPUT = 128
 OUTPUT = 64
 LONG_INPUT = 4000
 MIXED_PROMPTS = 64
-MIXED_ROUNDS = 2  # at most: a round of this row takes as long as a round of all the others
 IDLE_S = 3
 FLOAT16 = ("bf16", "f16")  # llama.cpp's 16-bit types
 OTHER_ENGINES = {
@@ -325,9 +324,10 @@ class ModelBench:
         return self._compare("speculate=self", trials, partial(answer_rate, prompts=prompts, most=MOST))
 
     def _mixed(self):
+        """Compares throughput on mixed lengths, in one round: it is as long as a round of all the other rows."""
         trials = self._trials(llama_settings(FLOAT16, "batch"), partial(mixed_rate, text=self._text, count=BATCH))
         measure = partial(mixed_rate, text=self._text, count=MIXED_PROMPTS)
-        return self._compare("", trials, measure, rounds=min(self._flags.rounds, MIXED_ROUNDS))
+        return self._compare("", trials, measure, rounds=1)
 
     def _long_context(self):
         """Compares decoding after a long prompt. Its prefill is slow, so only the faster type of weights is tried."""
@@ -484,8 +484,9 @@ def main():
     backend = pipeline.plan([f"backend={flags.backend}", f"output_dir={flags.folder}/ours"]).engine.backend
     setup = {"processor": cpu_model_name(), "threads": THREADS, "backend": backend, "overrides": flags.override}
 
+    sizes = [size for size in MODELS if size in flags.models]
     results = {}
-    for size in flags.models:
+    for size in sizes:
         with ExitStack() as processes:
             bench = ModelBench(size, flags, processes)
             for name in flags.rows:
@@ -498,7 +499,7 @@ def main():
                 print(f"{size} {name}: {ratio_cell(name, size, results)} in {seconds:.0f} s", file=sys.stderr)
 
     print(f"backend={backend} on {THREADS} cores of {setup['processor']}. The raw figures are in {path}.")
-    report(results, flags.models)
+    report(results, sizes)
     if flags.others:
         with ExitStack() as processes:
             others = ModelBench("135m", flags, processes).other_engines()
