@@ -145,7 +145,7 @@ def main():
     print(f"backend={flags.backend} on {THREADS} cores of {cpu_model_name()}. A gain is its speed over onnxruntime's.")
     header = ["Family", "Decode gain", "First token gain", "Tokens/s", "onnxruntime's", "TTFT, ms", "onnxruntime's"]
     print_table(header, [[family, *map(rounded, figures[family])] for family in sorted(worst, key=worst.get)])
-    return min(worst.values()) < 1
+    return any(gain < 1 for gain in worst.values())
 
 
 if __name__ == "__main__":
