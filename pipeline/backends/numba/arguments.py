@@ -107,7 +107,7 @@ class GatherColumnsArgs(NamedTuple):
 
 class QuantizeArgs(NamedTuple):
     x: Rows
-    out: Rows  # for each block: its int8 levels, their scale, and their sum
+    out: Rows  # for each block: its int8 levels, their scale, and minus their sum
     block_size: int
 
 

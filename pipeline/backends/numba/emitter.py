@@ -39,22 +39,31 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
 
     @contextmanager
     def loop(self, count: ir.Value) -> Iterator[ir.Value]:
-        """Yields the index of a loop that runs the block's code `count` times, which must be at least once."""
+        """Yields the index of a loop that runs the block's code `count` times."""
         counter = self.variable(I64(0))
-        body = self.append_basic_block("loop")
-        self.branch(body)
-        self.position_at_end(body)
-        index = self.load(counter)
-        yield index
-        next_index = self.add(index, I64(1))
-        self.store(next_index, counter)
+        test = self.append_basic_block("test")
+        body = self.append_basic_block("body")
         after = self.append_basic_block("after")
-        self.cbranch(self.icmp_signed("<", next_index, count), body, after)
+        self.branch(test)
+        self.position_at_end(test)
+        index = self.load(counter)
+        self.cbranch(self.icmp_signed("<", index, count), body, after)
+        self.position_at_end(body)
+        yield index
+        self.store(self.add(index, I64(1)), counter)
+        self.branch(test)
         self.position_at_end(after)
 
     def prefetch(self, pointer: ir.Value) -> None:
         """Starts fetching a cache line. The address need not be valid."""
         intrinsic(self, "llvm.prefetch.p0", ir.VoidType(), pointer, *_PREFETCH_FOR_READING)
+
+    def opaque(self, value: ir.Value) -> ir.Value:
+        """Returns an integer unchanged, but hides from LLVM how it changes in a loop.
+
+        LLVM would otherwise give each row a pointer of its own to advance, where one index serves them all.
+        """
+        return self.asm(ir.FunctionType(value.type, [value.type]), "", "=r,0", [value], side_effect=False)
 
     def split(self, vector: ir.Value, lanes: int) -> list[ir.Value]:
         """Returns the vector in pieces of so many lanes."""

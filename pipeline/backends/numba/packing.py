@@ -46,14 +46,14 @@ def pack_floats(rows: Array, dtype: Dtype) -> Array:
     if dtype != "bfloat16":
         return _panel_bytes(panels.astype(dtype, copy=False).swapaxes(1, 2))
     bits = _float32_bits(panels)
-    words = (bits[:, :LANES] >> 16) | bits[:, LANES:]  # the low halves are zero
+    words: Array = (bits[:, :LANES] >> 16) | bits[:, LANES:]  # the low halves are zero
     return _panel_bytes(words.swapaxes(1, 2))
 
 
 def pack_levels(levels: Array, bits: int) -> Array:
     """Returns uint8 [outputs, inputs] as panels of `bits`-bit levels, with the bytes of each panel in a row."""
     assert levels.shape[1] % INPUTS_PER_DOT == 0, "a row is padded to whole blocks"
-    words = _to_panels(np.ascontiguousarray(levels)).view(np.uint32)
+    words: Array = _to_panels(np.ascontiguousarray(levels)).view(np.uint32)
     if bits == 4:
         words = words[:, :LANES] | (words[:, LANES:] << 4)
     return _panel_bytes(words.swapaxes(1, 2))

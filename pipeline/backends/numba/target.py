@@ -38,6 +38,8 @@ class Target(NamedTuple):
 
     def compile(self, source: str) -> bytes:
         """Returns an object file for a module of LLVM IR."""
+        # The scheduler would load all of a tile's inputs first, and spill its sums. Processors reorder well enough.
+        llvm.set_option("pipeline", "-enable-misched=false")
         machine = self.machine()
         module = llvm.parse_assembly(source)
         module.triple = self.triple

@@ -12,7 +12,7 @@ from llvmlite import ir
 
 from pipeline.backends.numba.arguments import Product
 from pipeline.backends.numba.dot_products import choose_dot_product
-from pipeline.backends.numba.emitter import F16, F32, I8, I16, I32, I64, POINTER, Emitter, filled, fma, splat
+from pipeline.backends.numba.emitter import F16, F32, I8, I32, I64, POINTER, Emitter, filled, fma, splat
 from pipeline.backends.numba.formats import INPUTS_PER_DOT, WeightFormat
 from pipeline.backends.numba.sizes import CACHE_LINE_BYTES, LANES, PANEL_WIDTH, QUANTIZED_BLOCK_EXTRA_BYTES
 from pipeline.backends.numba.target import Target
@@ -20,6 +20,8 @@ from pipeline.spec.sizes import DTYPE_BITS
 
 _WORD_BYTES = 4  # a float32, or the four bytes in a lane of a dot product
 _HALVES = (0, 1)  # a tile has a vector of outputs from each half of the panel
+
+_Sums = list[list[ir.Value]]  # a tile's variables, by row and by half of the panel
 
 
 class TileShape(NamedTuple):
@@ -71,7 +73,7 @@ class _Prefetch(NamedTuple):
 
 
 class _Tile:
-    """Emits the code for one tile. Its sums are lists of [row][half of the panel]."""
+    """Emits the code for one tile."""
 
     def __init__(
         self,
@@ -109,52 +111,52 @@ class _Tile:
             initial_rows = self._rows(product.initial, product.initial_stride)
             sums = [list(map(builder.variable, self._read_floats("float32", row))) for row in initial_rows]
             with builder.loop(builder.udiv(product.depth, I64(self._format.block_size))) as block:
-                weights = builder.offset(product.weights, block, self._format.panel_bytes(self._format.block_size))
-                add_block(sums, x_rows, weights, block)
+                add_block(sums, x_rows, builder.opaque(block))
             for row, row_sums in zip(self._rows(product.out, product.out_stride), sums, strict=True):
                 for pointer, total in zip(self._halves(row, _WORD_BYTES), row_sums, strict=True):
                     builder.store(builder.load(total), pointer, align=1)
 
-    def _add_float_input(
-        self, sums: list[list[ir.Value]], x_rows: list[ir.Value], weights: ir.Value, index: ir.Value
-    ) -> None:
+    def _add_float_input(self, sums: _Sums, x_rows: list[ir.Value], index: ir.Value) -> None:
         """Adds one input's products to the sums."""
         builder = self._builder
-        self._prefetch(self._format.panel_bytes(1))
+        weights = builder.offset(self._product.weights, index, self._format.panel_bytes(1))
         halves = self._read_floats(self._format.dtype, weights)
         for row, row_sums in zip(x_rows, sums, strict=True):
             x = self._broadcast(F32, builder.offset(row, index, _WORD_BYTES))
             for half, total in zip(halves, row_sums, strict=True):
                 builder.store(fma(builder, half, x, builder.load(total)), total)
+        self._prefetch(self._format.panel_bytes(1))
 
-    def _add_integer_block(
-        self, sums: list[list[ir.Value]], x_rows: list[ir.Value], weights: ir.Value, index: ir.Value
-    ) -> None:
+    def _add_integer_block(self, sums: _Sums, x_rows: list[ir.Value], index: ir.Value) -> None:
         """Adds one block's products to the sums. They are summed as integers, and then scaled."""
         builder = self._builder
         block_size = self._format.block_size
         x_blocks = [builder.offset(row, index, block_size + QUANTIZED_BLOCK_EXTRA_BYTES) for row in x_rows]
+        weights = builder.offset(self._product.weights, index, self._format.panel_bytes(block_size))
         group = builder.lshr(index, self._product.group_shift)
 
-        # sum((level - zero point) * x) = -zero point * sum(x) + sum(level * x)
-        offsets = [builder.neg(zero_points) for zero_points in self._read_zero_points(group)]
+        # sum((level - zero point) * x) = zero point * -sum(x) + sum(level * x)
+        zero_points = self._read_zero_points(group)
         dots = []
         for x_block in x_blocks:
-            x_sum = builder.sext(self._broadcast(I16, x_block, block_size + _WORD_BYTES), self._ints)
-            dots.append([builder.mul(offset, x_sum) for offset in offsets])
+            minus_sum = self._broadcast(I32, x_block, block_size + _WORD_BYTES)
+            dots.append([builder.variable(builder.mul(half, minus_sum)) for half in zero_points])
 
-        for start in range(0, block_size, INPUTS_PER_DOT):
-            self._prefetch(self._format.panel_bytes(INPUTS_PER_DOT))
-            levels = self._read_levels(builder.offset(weights, self._format.panel_bytes(start)))
+        with builder.loop(I64(block_size // INPUTS_PER_DOT)) as step:
+            step = builder.opaque(step)
+            step_bytes = self._format.panel_bytes(INPUTS_PER_DOT)
+            levels = self._read_levels(builder.offset(weights, step, step_bytes))
             for x_block, row_dots in zip(x_blocks, dots, strict=True):
-                x = self._broadcast(I32, x_block, start)
-                row_dots[:] = [self._dot(builder, row_dots[half], levels[half], x) for half in _HALVES]
+                x = self._broadcast(I32, builder.offset(x_block, step, INPUTS_PER_DOT))
+                for half, dot in zip(levels, row_dots, strict=True):
+                    builder.store(self._dot(builder, builder.load(dot), half, x), dot)
+            self._prefetch(step_bytes)
 
         scales = self._read_scales(group)
         for x_block, row_dots, row_sums in zip(x_blocks, dots, sums, strict=True):
             x_scale = self._broadcast(F32, x_block, block_size)
             for dot, scale, total in zip(row_dots, scales, row_sums, strict=True):
-                scaled = builder.fmul(builder.sitofp(dot, self._floats), scale)
+                scaled = builder.fmul(builder.sitofp(builder.load(dot), self._floats), scale)
                 builder.store(fma(builder, scaled, x_scale, builder.load(total)), total)
 
     # Reading a panel. Each of these returns a vector for either half.

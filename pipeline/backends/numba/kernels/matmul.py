@@ -84,7 +84,7 @@ def quantize(args: QuantizeArgs, row: int, thread: int) -> None:
             total += levels
         extras = out + block_size // 4
         extras[0] = first_lane(peak * (1 / _MAX_LEVEL))
-        as_int32s(extras)[1] = first_lane(sum_of_lanes(total))
+        as_int32s(extras)[1] = -first_lane(sum_of_lanes(total))
 
         x = x + block_size
         out = extras + QUANTIZED_BLOCK_EXTRA_BYTES // 4
