@@ -32,6 +32,9 @@ from pipeline.spec.plan import DraftPlan, Plan
 from pipeline.spec.work import Request, RequestUpdate
 
 _FULL_COLLECTION_INTERVAL = 1000  # middle-generation collections between two full ones; Python's default is 10
+# A CPU computes about this many prompt tokens in the time that it takes to read the weights for one more step. A GPU
+# computes more than a block of them, so there it never pays to wait a step for part of a block.
+_CPU_STEP_COST_TOKENS = 8
 
 
 class Runtime(Protocol):
@@ -180,7 +183,14 @@ def _create_kv_cache(local: PagedExecutor | SlotExecutor, context: LoadContext, 
     engine = context.engine
     prefix_reuse = context.plan.prefix_reuse
     if not isinstance(local, SlotExecutor):
-        return PagedKvCache(engine.limits, local.num_blocks, local.block_size, prefix_reuse=prefix_reuse)
+        step_cost_tokens = None if context.plan.device.is_gpu else _CPU_STEP_COST_TOKENS
+        return PagedKvCache(
+            engine.limits,
+            local.num_blocks,
+            local.block_size,
+            prefix_reuse=prefix_reuse,
+            step_cost_tokens=step_cost_tokens,
+        )
 
     if not prefix_reuse:
         reuse_policy = None

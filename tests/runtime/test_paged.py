@@ -25,6 +25,7 @@ POOLS = st.builds(
     max_logit_rows=st.sampled_from([20, 3, 6]),
     max_returned_rows=st.sampled_from([20, 3, 4]),
     overlaps_steps=st.booleans(),
+    step_cost_tokens=st.sampled_from([None, 1, 3]),
 )
 ARRIVALS = st.tuples(alike(), st.integers(0, 12), st.none() | st.none() | st.none() | st.integers(0, 9))
 
@@ -197,6 +198,29 @@ def test_prompts_in_one_step_share_their_whole_blocks():
     answers = answers_of(engine, *[plain((*STEM, last), 2) for last in range(3)])
     assert [answer.cached_tokens for answer in answers] == [0, 10, 10]
     assert query_lens(engine.steps[0]) == [13, 3, 3]
+
+
+@pytest.mark.parametrize(
+    ("step_cost_tokens", "cached", "steps"),
+    [(4, [0, 12, 12, 12], [[15], [3, 3, 3]]), (5, [0, 8, 8, 8], [[15, 7, 7, 7]])],
+)
+def test_prompts_wait_one_step_for_part_of_a_block_if_that_saves_time(step_cost_tokens, cached, steps):
+    engine = reusing(batch=4, block_size=8, step_cost_tokens=step_cost_tokens)
+    requests = [plain((*STEM, own, 1, 1), 1) for own in range(4)]
+    answers = answers_of(engine, *requests)
+    assert [answer.cached_tokens for answer in answers] == cached
+    assert [query_lens(step) for step in engine.steps] == steps
+    assert [answer.token_ids for answer in answers] == [alone(request)[-1].token_ids for request in requests]
+
+
+def test_prompts_in_one_step_all_reuse_the_part_of_a_block_that_an_earlier_step_wrote():
+    """The later ones match best with a block that this step writes, but whose start it copies first."""
+    engine = reusing(batch=3, block_size=8)
+    engine.answer(plain(STEM, 1))
+    requests = [plain((*STEM, 6, own, 1), 1) for own in range(3)]
+    answers = answers_of(engine, *requests)
+    assert [answer.cached_tokens for answer in answers] == [len(STEM)] * 3
+    assert [answer.token_ids for answer in answers] == [alone(request)[-1].token_ids for request in requests]
 
 
 def test_the_prefix_that_was_used_longest_ago_is_evicted_first_and_from_its_end():

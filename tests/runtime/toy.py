@@ -129,6 +129,7 @@ class Pool:
     max_logit_rows: int = 64
     max_returned_rows: int = 64
     overlaps_steps: bool = False
+    step_cost_tokens: int | None = None
 
 
 class PagedExecutor:
@@ -212,7 +213,13 @@ class Engine:
         if pool:
             self.executor = PagedExecutor(model, limits, pool)
             on_ranks = DistributedExecutor(World(Layout()), self.executor)
-            self.cache = PagedKvCache(limits, self.executor.num_blocks, pool.block_size, prefix_reuse=bool(reuse))
+            self.cache = PagedKvCache(
+                limits,
+                self.executor.num_blocks,
+                pool.block_size,
+                prefix_reuse=bool(reuse),
+                step_cost_tokens=pool.step_cost_tokens,
+            )
         else:
             self.executor = SlotExecutor(model, limits, samples)
             self.cache = ContiguousKvCache(limits, chunk, reuse)

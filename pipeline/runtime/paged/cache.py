@@ -20,10 +20,18 @@ class PagedKvCache:
 
     prefill_chunk: int | None = None
 
-    def __init__(self, limits: Limits, num_blocks: int, block_size: int, *, prefix_reuse: bool) -> None:
+    def __init__(
+        self, limits: Limits, num_blocks: int, block_size: int, *, prefix_reuse: bool, step_cost_tokens: int | None
+    ) -> None:
+        """Starts with every block free.
+
+        `step_cost_tokens` is how many prompt tokens take as long as one more step. A request waits a step if it can
+        then reuse at least so many more. With None, no request waits for a prefix.
+        """
         self._num_blocks = num_blocks
         self._block_size = block_size
         self._prefix_reuse = prefix_reuse
+        self._step_cost_tokens = step_cost_tokens
         max_blocks_per_sequence = self._num_blocks_for(limits.max_seq_len)
         max_blocks_per_request = limits.max_beam_width * max_blocks_per_sequence
         if num_blocks < max_blocks_per_request:
@@ -37,14 +45,19 @@ class PagedKvCache:
         self._admission = AdmissionControl(num_blocks, block_size, max_blocks_per_sequence)
         self._block_tables = np.zeros((limits.slots, max_blocks_per_sequence), np.int32)
         self._free_table_rows = list(reversed(range(limits.slots)))
-        # Blocks that the step being scheduled will write. That step's copies come first, so they cannot read these.
-        self._unwritten_blocks: set[int] = set()
+        # For each cached block that the step being scheduled will write, the offset at which the writing starts. That
+        # step's copies come first, so they can read only the tokens before the offset.
+        self._write_offsets: dict[int, int] = {}
 
     def allocate(self, request: RequestState, running: Collection[RequestState]) -> bool:
         """Gives blocks to a request's sequences, starting with any cached prefix. Returns False if it has to wait."""
         first, *other_beams = request.sequences
         blocks_per_sequence = self._num_blocks_for(len(first.token_ids))
-        match = self._match_prefix(request)
+        longest_match = self._match_prefix(request)
+        match = self._reusable_now(longest_match, sharing_unit(request.cache_owner))
+        if self._step_cost_tokens and longest_match.num_tokens - match.num_tokens >= self._step_cost_tokens:
+            return False
+
         reused_blocks = match.blocks[: match.num_tokens // self._block_size]
         # A beam that resumes shares the whole blocks that it has in common with the first, which is computed first.
         common_block_counts = [
@@ -113,7 +126,10 @@ class PagedKvCache:
     def publish_prefix(self, request: RequestState, chunk_start: int) -> None:
         """Caches a request's first sequence, whose tokens from `chunk_start` on are written by the next step."""
         self._cache_prefix(request)
-        self._unwritten_blocks.update(request.sequences[0].blocks[chunk_start // self._block_size :])
+        first_index, offset = divmod(chunk_start, self._block_size)
+        first_block, *later_blocks = request.sequences[0].blocks[first_index:]
+        self._write_offsets[first_block] = offset
+        self._write_offsets.update(dict.fromkeys(later_blocks, 0))
 
     def free(self, request: RequestState) -> None:
         """Frees all of a request's sequences, and leaves the first in the prefix cache."""
@@ -136,7 +152,7 @@ class PagedKvCache:
         """Returns the pending copies for the step that is about to be launched, and clears them."""
         copies = tuple(self.pending_copies)
         self.pending_copies.clear()
-        self._unwritten_blocks.clear()
+        self._write_offsets.clear()
         self._admission.invalidate()
         return copies
 
@@ -146,10 +162,19 @@ class PagedKvCache:
             return PrefixMatch([], 0)
         token_ids = request.sequences[0].token_ids[: request.max_reusable_tokens]
         blocks, num_tokens = self._tree.match(_prefix_namespace(request), token_ids)
-        unit = sharing_unit(request.cache_owner)
-        num_tokens -= num_tokens % unit
-        # Part of a block is reused by copying, which needs the block to be written already.
-        while num_tokens % self._block_size and blocks[num_tokens // self._block_size] in self._unwritten_blocks:
+        num_tokens -= num_tokens % sharing_unit(request.cache_owner)
+        return PrefixMatch(blocks[: self._num_blocks_for(num_tokens)], num_tokens)
+
+    def _reusable_now(self, match: PrefixMatch, unit: int) -> PrefixMatch:
+        """Returns as much of a match as the step being scheduled can use, in multiples of `unit` tokens.
+
+        Whole blocks are shared, even if that step writes them. Part of a block is copied, so it must be written first.
+        """
+        blocks, num_tokens = match
+        while num_tokens:
+            index, num_copied = divmod(num_tokens, self._block_size)
+            if not num_copied or num_copied <= self._write_offsets.get(blocks[index], self._block_size):
+                break
             num_tokens -= unit
         return PrefixMatch(blocks[: self._num_blocks_for(num_tokens)], num_tokens)
 
