@@ -27,7 +27,7 @@ import psutil
 # Runs are forked from a process that has done their imports, which would otherwise take most of the time.
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
-    ["pipeline.cli.main", "pipeline.cli.records", "pipeline.backends.onnxruntime.builder", "filelock"]
+    ["pipeline.cli.main", "pipeline.cli.records", "pipeline.backends.numba.builder", "filelock"]
 )
 _MARK = "PIPELINE_FAULT_TRIAL"  # in the environment of everything that a trial's run starts
 _PATIENCE_S = 300

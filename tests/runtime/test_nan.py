@@ -1,4 +1,8 @@
-"""On an engine with contiguous slots, a NaN spoils its whole step. No other request may reuse what that step wrote."""
+"""One request's NaN reaches no other request.
+
+On an engine with contiguous slots, a NaN spoils its whole step, so nothing that the step wrote is reused. On a paged
+engine, the tokens before a NaN stay sound.
+"""
 
 import math
 
@@ -38,7 +42,7 @@ def answer(engine, prompt):
     return generated.token_ids, generated.cached_tokens
 
 
-def assert_healthy_requests_are_spared(model, *overrides):
+def assert_healthy_requests_are_spared(model, *overrides, num_reused_before_nan=0):
     limits = ["dtype=float32", "limits.max_seq_len=128", "limits.max_batch_size=3", "limits.max_beam_width=2"]
     with pipeline.load([model.override, *limits, *overrides]) as engine:
         assert math.isnan(engine.score([[*PREFIX, OVERFLOWS, 5]])[0].logprobs[-1])
@@ -46,12 +50,31 @@ def assert_healthy_requests_are_spared(model, *overrides):
         for first, settings in enumerate(KINDS.values(), 10):
             bad, good = [first, *PREFIX, OVERFLOWS], [first, *PREFIX, 6]
             engine.generate([bad], max_new_tokens=3, **settings)
-            assert answer(engine, good) == (model.generate(good, 4, eos_token_id=None), 0)
+            assert answer(engine, good) == (model.generate(good, 4, eos_token_id=None), num_reused_before_nan)
             healthy = [first + 10, *PREFIX]
             engine.generate([healthy], max_new_tokens=3, **settings)
             assert answer(engine, healthy) == (model.generate(healthy, 4, eos_token_id=None), len(healthy) - 1)
         _, beside = engine.generate([[9, *PREFIX, OVERFLOWS], [9, *PREFIX, 6]], max_new_tokens=4)
         assert beside.token_ids == model.generate([9, *PREFIX, 6], 4)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("layout", ["tp1", "tp2pp2"])
+def test_on_numba(spoilt, layout):
+    words = ["backend=numba", f"parallel={layout}"]
+    assert_healthy_requests_are_spared(spoilt, *words, num_reused_before_nan=1 + len(PREFIX))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", ["float32", "int8", "int4"])
+def test_numba_reports_a_nan_and_leaves_none_in_a_block_that_is_used_again(spoilt, dtype):
+    words = [spoilt.override, "backend=numba", f"dtype={dtype}", "limits.max_seq_len=64", "limits.max_batch_size=1"]
+    with pipeline.load([*words, "prefix_reuse=false"]) as engine:
+        (before,) = engine.score([PREFIX[:5]])
+        (scored,) = engine.score([[5, 6, OVERFLOWS, *PREFIX]])
+        (after,) = engine.score([PREFIX[:5]])
+    assert np.isnan(scored.logprobs).tolist() == [False] * 2 + [True] * len(PREFIX)
+    assert after.logprobs == before.logprobs
 
 
 @pytest.mark.long

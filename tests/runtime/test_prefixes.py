@@ -19,6 +19,7 @@ from tests.runtime.toy import MAX_SEQ_LEN, Engine
 from tests.tiny import VOCAB
 
 STEM = (3, 1, 4, 1, 5, 2, 6, 5, 3, 5, 1, 2)
+CPU_BACKENDS = ["numba", "onnxruntime"]
 
 
 def reusing(batch=1, chunk=MAX_SEQ_LEN, tile=None, **more):
@@ -108,9 +109,11 @@ def ids_of(length, seed=0):
 
 
 @pytest.mark.parametrize("layout", ["tp1", "tp2", "pp2"])
-@pytest.mark.sample("tp1")
-def test_real_ranks_reuse_and_give_transformers_tokens(llama, layout):
-    with pipeline.load([llama.override, f"parallel={layout}", "limits.max_batch_size=3"]) as engine:
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+@pytest.mark.sample("numba-tp1")
+def test_real_ranks_reuse_and_give_transformers_tokens(llama, backend, layout):
+    words = [llama.override, f"backend={backend}", f"parallel={layout}", "limits.max_batch_size=3"]
+    with pipeline.load(words) as engine:
         chats, cached = [ids_of(300), ids_of(20, 1)], []
         for turn in range(6):
             chat = chats[turn % 2]
@@ -123,18 +126,20 @@ def test_real_ranks_reuse_and_give_transformers_tokens(llama, layout):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("name", "group_size", "cached"),
+    ("backend", "name", "group_size", "cached"),
     [
-        ("llama", 32, [40, 256, 256, 256, 256, 36, 268]),
-        ("llama", 64, [40, 256, 256, 256, 256, 36, 268]),
-        ("mixtral", 64, [0, 256, 256, 256, 256, 0, 256]),
+        ("numba", "llama", 32, [45, 256, 262, 256, 257, 40, 269]),
+        ("numba", "mixtral", 64, [45, 256, 262, 256, 257, 40, 269]),
+        ("onnxruntime", "llama", 32, [40, 256, 256, 256, 256, 36, 268]),
+        ("onnxruntime", "llama", 64, [40, 256, 256, 256, 256, 36, 268]),
+        ("onnxruntime", "mixtral", 64, [0, 256, 256, 256, 256, 0, 256]),
     ],
 )
-def test_a_quantized_engine_gives_the_very_same_logits(family, name, group_size, cached):
+def test_a_quantized_engine_gives_the_very_same_logits(family, backend, name, group_size, cached):
     """Around a chunk's end too, where a token may be computed alone."""
     text, seen = ids_of(300), []
     words = [family(name).override, "dtype=int4", f"dtype.group_size={group_size}", "limits.max_batch_size=1"]
-    with pipeline.load(words) as engine:
+    with pipeline.load([*words, f"backend={backend}"]) as engine:
         for lengths in ((40, 60), (256, 257), (257, 290), (257, 257), (258, 258), (41, 41), (300, 270)):
             answers = []
             for reuse in (False, True):
@@ -147,10 +152,14 @@ def test_a_quantized_engine_gives_the_very_same_logits(family, name, group_size,
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("head_size", "reuses"), [(16, True), (64, True), (48, False)])
-def test_no_length_of_prompt_makes_a_quantized_engine_round_otherwise(tmp_path, head_size, reuses):
+@pytest.mark.parametrize(
+    ("backend", "head_size", "reuses"),
+    [("numba", 48, True), ("onnxruntime", 16, True), ("onnxruntime", 64, True), ("onnxruntime", 48, False)],
+)
+def test_no_length_of_prompt_makes_a_quantized_engine_round_otherwise(tmp_path, backend, head_size, reuses):
     model, text, cached = tiny.native(tmp_path, "llama", head_dim=head_size), ids_of(200), 0
-    with pipeline.load([model.override, "dtype=int4", "dtype.group_size=64", "limits.max_batch_size=1"]) as engine:
+    words = [model.override, f"backend={backend}", "dtype=int4", "dtype.group_size=64", "limits.max_batch_size=1"]
+    with pipeline.load(words) as engine:
         for length in range(23, 200):
             asked = [plain(text[:22], 1), *(plain(text[:length], 2, reuse_prefix=r, logprobs=3) for r in (True, False))]
             _, reused, computed = (answer for each in asked for _, answer in engine._ranks.answers([each]))
@@ -160,9 +169,10 @@ def test_no_length_of_prompt_makes_a_quantized_engine_round_otherwise(tmp_path, 
 
 
 @pytest.mark.long
-def test_keys_from_one_side_of_longropes_switch_are_not_used_on_the_other(tmp_path):
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_keys_from_one_side_of_longropes_switch_are_not_used_on_the_other(tmp_path, backend):
     model = longrope(tmp_path)
-    with pipeline.load([model.override, "limits.max_batch_size=4"]) as engine:
+    with pipeline.load([model.override, f"backend={backend}", "limits.max_batch_size=4"]) as engine:
         switch = engine.plan.engine.rope_switch
         text = ids_of(switch + 9)
         for length, cached in ((switch - 5, 0), (switch + 5, 0), (switch - 3, switch - 5), (switch + 9, switch + 5)):
@@ -181,12 +191,13 @@ def shared(llama, tmp_path):
 
 
 @pytest.mark.long
-def test_a_run_reports_what_it_reused_and_can_be_told_not_to(cli, shared):
-    on = cli("run", *shared)
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_a_run_reports_what_it_reused_and_can_be_told_not_to(cli, shared, backend):
+    on = cli("run", *shared, f"backend={backend}")
     rows, cached = on.rows, on.result["metrics"]["cached_tokens"]
     assert cached >= 2 * (len(rows[0]["prompt_token_ids"]) - 12) > 0
     assert f"{cached} prompt tokens reused" in on.out
-    off = cli("run", *shared, "prefix_reuse=false")
+    off = cli("run", *shared, f"backend={backend}", "prefix_reuse=false")
     assert off.rows == rows
     assert "cached_tokens" not in off.result["metrics"]
 
