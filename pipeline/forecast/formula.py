@@ -18,6 +18,9 @@ PROMPTS_AHEAD = 0.96
 _TAIL_SHARES = (0.1, 0.01)  # the shares of requests that take longer than p90 and than p99
 _STEPS_PER_REQUEST = 16  # the mean number of running requests is found to within 1/16
 _MAX_PREFILL_UTILIZATION = 0.95  # keeps the queue of prompts finite
+# A request arrives, on average, halfway through a decode step. The running requests then decode once more, in the step
+# that has its prompt or in turn with that step.
+_DECODE_STEPS_BEFORE_FIRST_TOKEN = 0.5 + 1
 
 
 class StepTime(NamedTuple):
@@ -251,7 +254,7 @@ class SpeedModel(ABC):
         """Returns the seconds from getting a place in the batch to the first token, under arrivals of `rate` a second.
 
         That is the mean, or with `tail_share` the time that this share of requests exceeds. Prompts queue for one
-        another, and for the decode step in progress if there is one.
+        another, and for the decode steps of any requests that are running.
         """
         prefill_s = self.calibration.prefill * speeds.prefill.seconds
         chance_busy = min(rate * prefill_s / self._busy_stages, _MAX_PREFILL_UTILIZATION)
@@ -263,7 +266,7 @@ class SpeedModel(ABC):
 
         chance_decoding = 1 - math.exp(1 - speeds.running)
         decoding_s = chance_decoding * self.calibration.decode * speeds.decode.seconds
-        return prefill_s + wait_s + 1.5 * decoding_s
+        return prefill_s + wait_s + _DECODE_STEPS_BEFORE_FIRST_TOKEN * decoding_s
 
 
 def _slower(first: StepTime, second: StepTime) -> StepTime:
