@@ -24,11 +24,12 @@ def model(tmp_path_factory):
     return model
 
 
-@pytest.fixture(scope="module")
-def engine(model, tmp_path_factory):
+@pytest.fixture(scope="module", params=["numba", pytest.param("onnxruntime", marks=pytest.mark.long)])
+def engine(request, model, tmp_path_factory):
     limits = ["limits.max_batch_size=3", "limits.max_beam_width=4", "limits.max_input_len=600"]
-    with pipeline.load([model.override, "parallel=tp2", *limits, f"output_dir={tmp_path_factory.mktemp('out')}"]) as up:
-        yield up
+    words = [model.override, f"backend={request.param}", "parallel=tp2", *limits]
+    with pipeline.load([*words, f"output_dir={tmp_path_factory.mktemp('out')}"]) as loaded:
+        yield loaded
 
 
 @pytest.mark.parametrize(
@@ -127,8 +128,11 @@ def test_malformed_work_is_refused_and_disturbs_nothing(engine, model, prompt, s
     assert engine.generate([[9]], max_new_tokens=3)[0].token_ids == model.generate([9], 3)
 
 
-def test_a_sequence_can_fill_the_engine_exactly(llama):
-    with pipeline.load([llama.override, "limits.max_seq_len=32", "generation.max_new_tokens=8"]) as engine:
+@pytest.mark.parametrize("backend", ["numba", "onnxruntime"])
+@pytest.mark.sample("numba")
+def test_a_sequence_can_fill_the_engine_exactly(llama, backend):
+    words = [llama.override, f"backend={backend}", "limits.max_seq_len=32", "generation.max_new_tokens=8"]
+    with pipeline.load(words) as engine:
         (row,) = engine.generate([RAGGED[3][:24]])
         assert len(engine.score([RAGGED[3][:32]])[0].logprobs) == 31
     assert row.token_ids == llama.generate(RAGGED[3][:24], 8)
