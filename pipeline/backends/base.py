@@ -10,7 +10,7 @@ from pipeline.backends.exporter import Exporter
 from pipeline.config import Config
 from pipeline.config.schema import Settings
 from pipeline.errors import Problem
-from pipeline.models.kv_cache import KvPool
+from pipeline.models.kv_cache import KvPool, kv_bytes_per_token
 from pipeline.models.resolve import Model
 from pipeline.quant import QuantizedMatrix
 from pipeline.quant.packed import PackedLayout
@@ -71,6 +71,7 @@ class Builder(ABC):
 
     version = 1  # raise it whenever the same inputs would give another engine
     quantizer: Quantizer | None = None  # our rounding of the weights, if any, which the reference repeats
+    narrows_floats = False  # a float32 matrix is stored in 16 bits wherever that loses nothing
 
     @property
     def versions(self) -> dict[str, str]:
@@ -88,6 +89,10 @@ class Builder(ABC):
     def dequantized_dtype(self, engine: EngineSpec) -> str:
         """Returns the dtype in which the engine stores quantized weights that it has no kernel for."""
         return engine.checkpoint.dtype
+
+    def stored_float_dtype(self, engine: EngineSpec, folder: Path) -> Dtype | None:
+        """Returns the `lossless_dtype` of the engine that was built in this folder, if the builder `narrows_floats`."""
+        return None
 
     def min_dense_moe_batch(self, engine: EngineSpec) -> int | None:
         """Returns the batch size from which every token runs through every expert, which can take less memory.
@@ -134,6 +139,10 @@ class Runner(ABC):
     def is_paged(self) -> bool:
         """Returns whether the KV cache is a pool of blocks, which needs room for only one request."""
         return self.kv_pool is not None
+
+    def kv_bytes_per_token(self, engine: EngineSpec, shard: Shard) -> int:
+        """Returns the bytes that one token takes in a rank's paged KV cache."""
+        return kv_bytes_per_token(engine, shard)
 
     @abstractmethod
     def load(self, plan: Plan, folder: Path, world: World) -> Runtime:

@@ -172,6 +172,9 @@ def _show_engine(terminal: Terminal, plan: Plan) -> None:
     """Prints the backend, dtype, layout and limits, and any speculation."""
     engine = plan.engine
     phrases = [engine.backend, engine.precision]
+    weight_dtype = get_backend(engine.backend).weight_dtype(engine)
+    if engine.precision == "float32" and weight_dtype != "float32":
+        phrases.append(f"weights kept in {weight_dtype}")
     if engine.kv_cache == "fp8":
         phrases.append("fp8 KV cache")
     phrases.append(describe_layout(engine.checkpoint, plan.replicas))

@@ -17,7 +17,7 @@ from pipeline.models.tensors import FLOAT_BYTES, Shape, StoredTensor
 from pipeline.models.weights import identity, read_tensors, strip_wrappers, weight_files
 from pipeline.quant.packed import Matrix
 from pipeline.spec.artifacts import CheckpointSpec, Packing, Source
-from pipeline.spec.base import Array
+from pipeline.spec.base import HALF_DTYPES, Array, Dtype
 from pipeline.spec.model import ModelSpec
 from pipeline.text import join_first, pluralize
 
@@ -104,6 +104,15 @@ class PublishedWeights:
     @property
     def embedding_and_head_names(self) -> tuple[str, str]:
         return self._sources[EMBEDDING].name, self._sources[HEAD].name
+
+    @property
+    def lossless_dtype(self) -> Dtype:
+        """Returns the 16-bit type that every float matrix has as `read` gives it, or else float32."""
+        if self.adapter or self._naming.normalised_head:  # both compute new values, in float32
+            return "float32"
+        floats = [tensor for tensor in self._tensors.values() if isinstance(tensor, StoredTensor)]
+        dtypes = {tensor.dtype for tensor in floats if len(tensor.shape) > 1}
+        return next((dtype for dtype in HALF_DTYPES if dtypes == {dtype}), "float32")
 
     def ignores(self, name: str) -> bool:
         """Returns whether the decoder has no use for a published tensor, such as a buffer or a vision tower's."""

@@ -1,5 +1,6 @@
 """Everything that a Plan needs to know of a model, from the model's small files and the headers of its weights."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,15 +19,18 @@ from pipeline.models.hub import open_folder
 from pipeline.models.packed.config import DeclaredQuantization, declared_quantization
 from pipeline.models.packed.schemes import packing_of
 from pipeline.models.published import PublishedWeights
-from pipeline.models.sizes import outline_model
+from pipeline.models.sizes import model_sizes, outline_model
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.models.tokenizer.collect import collect_tokenizer_files, has_tokenizer
-from pipeline.models.weights import identity, read_tensors, weight_files, wrapper_prefixes
+from pipeline.models.weights import identity, indexed_bytes, read_tensors, weight_files, wrapper_prefixes
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE_WEIGHTS, Packing, Source
+from pipeline.spec.base import HALF_DTYPES, Dtype
 from pipeline.spec.model import ModelSpec
 from pipeline.spec.plan import Findings
 from pipeline.store.cache import MANIFEST
 from pipeline.text import first_line, join_first
+
+_MAX_HALF_BYTES_PER_WEIGHT = 2.01  # norms and biases may be float32
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Model:
     adapter: str | None = None  # the adapter's identity in a cache key
     adapts_parameters: bool = False  # the adapter has `target_parameters`
     published_dtype: str | None = None
+    lossless_dtype: Dtype | None = None  # the narrowest type that holds the float matrices exactly; None if not known
     end_token_ids: tuple[int, ...] = ()
     tokenizer: Tokenizer | None = None
     tokenizer_files: dict[str, bytes] = field(default_factory=dict)
@@ -79,16 +84,24 @@ def resolve_model(
         FittedAdapter(adapter, spec, folder.name if folder else name)  # refuses a misfit before any download
 
     is_random = settings.weights == "random"
+    published_dtype = _published_dtype(fields, scheme)
     weights = UNAVAILABLE_WEIGHTS
+    lossless_dtype: Dtype | None = None
     if is_random:
         weights = RANDOM_WEIGHTS
+        lossless_dtype = "float32"
         findings.notes.append("The weights are random: the text means nothing, and only speed and memory count.")
     elif folder:
         with findings.gather():
             knows_tensors = not outlined and (converted or not scheme)
-            if knows_tensors:
-                findings.notes += _check_tensors(folder, spec, adapter, packing, converted=converted)
-            weights = identity(folder, weight_files(folder))
+            files = weight_files(folder)
+            if knows_tensors and all(map(folder.is_local, files)):
+                tensors = read_tensors(folder, files)
+                lossless_dtype = PublishedWeights(spec, tensors, folder.name, adapter, packing).lossless_dtype
+                findings.notes += _wrapper_notes(folder, tensors, converted=converted)
+            elif knows_tensors and not (adapter or scheme):
+                lossless_dtype = _lossless_dtype_before_download(folder, spec, published_dtype)
+            weights = identity(folder, files)
 
     tokenizer, tokenizer_files = _load_tokenizer(settings, folder, adapter, spec, findings)
     generation_config = folder.json("generation_config.json") if folder else {}
@@ -98,7 +111,8 @@ def resolve_model(
         weights=weights,
         adapter=adapter.identity if adapter else None,
         adapts_parameters=bool(adapter and adapter.config.get("target_parameters", list[str], [])),
-        published_dtype=_published_dtype(fields, scheme),
+        published_dtype=published_dtype,
+        lossless_dtype=lossless_dtype,
         end_token_ids=() if is_random else end_tokens([fields.raw, generation_config], tokenizer),
         tokenizer=tokenizer,
         tokenizer_files=tokenizer_files,
@@ -279,20 +293,22 @@ def _packing(
         return None
 
 
-def _check_tensors(
-    folder: Folder, spec: ModelSpec, adapter: Adapter | None, packing: Packing | None, *, converted: bool
-) -> list[str]:
-    """Checks the weights against the spec, if they are all on this machine, and returns notes about their names.
+def _lossless_dtype_before_download(folder: Folder, spec: ModelSpec, published_dtype: str | None) -> Dtype | None:
+    """Returns the 16-bit type that config.json names, if the index of shards bears that out, or else None.
 
-    Raises Refused for a mismatch, and for a wrapper's prefixes in the names unless the model is to be `converted`.
+    config.json alone is not enough, since a model that was trained in float32 may keep the config of its base.
     """
-    files = weight_files(folder)
-    if not all(folder.is_local(file) for file in files):
-        return []
-    tensors = read_tensors(folder, files)
-    PublishedWeights(spec, tensors, folder.name, adapter, packing)
+    if published_dtype not in HALF_DTYPES or families.FAMILIES[spec.family].naming(spec).normalised_head:
+        return None
+    num_bytes = indexed_bytes(folder)
+    if num_bytes and num_bytes <= _MAX_HALF_BYTES_PER_WEIGHT * model_sizes(spec).total_weights:
+        return published_dtype
+    return None
 
-    prefixes = join_first(wrapper_prefixes(tensors))
+
+def _wrapper_notes(folder: Folder, tensor_names: Iterable[str], *, converted: bool) -> list[str]:
+    """Returns a note if the names have a wrapper's prefixes. Raises Refused instead, unless they are `converted`."""
+    prefixes = join_first(wrapper_prefixes(tensor_names))
     if not prefixes:
         return []
     cause = f"The tensors of {folder.name} were saved from inside a wrapper, and have {prefixes} in their names"

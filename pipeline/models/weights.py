@@ -49,6 +49,14 @@ def _shard_files(folder: Folder, index_file: str) -> list[str]:
     return files
 
 
+def indexed_bytes(folder: Folder) -> int | None:
+    """Returns the bytes of all the tensors, as the index of their shards states them, or None if nothing does."""
+    name = next((name for name in _PREFERRED_FILES if name in folder.files), "")
+    metadata = folder.json(name).get("metadata") if name.endswith(".json") else None
+    total_size = metadata.get("total_size") if isinstance(metadata, dict) else None
+    return total_size if isinstance(total_size, int) else None
+
+
 def _no_weights_error(folder: Folder) -> Refused:
     """Returns the error for a folder without weights, with advice that suits the files that it does have."""
     cause = f"{folder.name} has no model.safetensors or pytorch_model.bin, and no index of shards"

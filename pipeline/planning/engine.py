@@ -49,6 +49,9 @@ def engine_factory(
     kv_cache = _kv_cache_dtype(config, model, hardware, dtype, findings)
     tokenizer_digest = digest_of(model.tokenizer_files) if model.tokenizer_files else None
     options = backend.runner.published_options(model)
+    lossless_dtype = None
+    if backend.builder and backend.builder.narrows_floats:
+        lossless_dtype = model.lossless_dtype if checkpoint_spec.dtype == "float32" else checkpoint_spec.dtype
 
     def make_engine(limits: Limits) -> EngineSpec:
         engine = EngineSpec(
@@ -62,6 +65,7 @@ def engine_factory(
             options=options,
             kv_cache=kv_cache,
             generation_config=model.generation_config,
+            lossless_dtype=lossless_dtype,
         )
         return backend.describe(engine, config.settings, device)
 

@@ -89,6 +89,8 @@ def _read_engine(config: Config, key: str, path: Path) -> tuple[Manifest, Engine
         if int(version) > int(newest):
             cause = f"has {name} version {version}, and this release reads up to {newest}"
             raise Refused(config.problem(key, cause, advice=f"Upgrade it, or drop {key}= to build a new one"))
+    if builder:
+        spec = structs.replace(spec, lossless_dtype=builder.stored_float_dtype(spec, path))
     return manifest, spec
 
 

@@ -1,6 +1,6 @@
 """Sizes a paged KV cache: resolves `limits.kv_cache_tokens`, and checks it against the limits and the memory."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from pipeline.backends import Backend, all_backends, get_backend, kv_pool_of
 from pipeline.config import Config
 from pipeline.errors import Fix, Problem
-from pipeline.models.kv_cache import KvPool, kv_bytes_per_token
+from pipeline.models.kv_cache import KvPool
 from pipeline.models.sharding import shards
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.hardware import CPU, Device
@@ -39,7 +39,9 @@ class PoolBudget:
         pool = kv_pool_of(engine)
         if not pool:
             return None
-        bytes_per_token = max(kv_bytes_per_token(engine, shard) for shard in shards(engine.model, engine.parallel))
+        runner = get_backend(engine.backend).runner
+        rank_shards = shards(engine.model, engine.parallel)
+        bytes_per_token = max(runner.kv_bytes_per_token(engine, shard) for shard in rank_shards)
         if not device.is_gpu:
             bytes_per_token *= device.ranks or engine.parallel.world_size
         return PoolBudget(pool, device, min_bytes, bytes_per_token / pool.memory_share)
@@ -109,9 +111,10 @@ def with_pool_size(ranks: Sequence[RankPlan], engine: EngineSpec, num_tokens: in
     pool = kv_pool_of(engine)
     if not (pool and num_tokens):
         return tuple(ranks)
+    runner = get_backend(engine.backend).runner
     resized = []
     for rank in ranks:
-        added_bytes = (num_tokens - pool.least) * kv_bytes_per_token(engine, rank.shard)
+        added_bytes = (num_tokens - pool.least) * runner.kv_bytes_per_token(engine, rank.shard)
         memory = replace(rank.memory, kv_cache=rank.memory.kv_cache + added_bytes)
         resized.append(replace(rank, memory=memory))
     return tuple(resized)
@@ -151,10 +154,21 @@ def _not_paged_problem(config: Config, backend: Backend) -> Problem:
     )
     fixes: list[Fix] = [_USE_AUTO]
     if not config.settings.engine:
-        same_device = {} if "gpu" in backend.device_types else {"hardware": CPU}
-        paged = [other for other in all_backends() if other.runner.is_paged and other.runner.uses_our_scheduler]
-        fixes += [{"backend": other.name, **same_device} for other in paged]
+        fixes += _paged_backend_fixes(on_gpu="gpu" in backend.device_types)
     return config.problem(_KEY, cause, *fixes)
+
+
+def _paged_backend_fixes(*, on_gpu: bool) -> Iterator[Fix]:
+    """Yields a fix for each backend whose KV cache our scheduler pages, and that runs on this type of device."""
+    for backend in all_backends():
+        if not (backend.runner.is_paged and backend.runner.uses_our_scheduler):
+            continue
+        if ("gpu" if on_gpu else "cpu") not in backend.device_types:
+            continue
+        if on_gpu or "gpu" not in backend.device_types:
+            yield {"backend": backend.name}
+        else:  # it would take a GPU if there were one
+            yield {"backend": backend.name, "hardware": CPU}
 
 
 def _too_small_problem(config: Config, engine: EngineSpec, pool: KvPool) -> Problem:

@@ -113,6 +113,9 @@ class EngineSpec(Frozen, frozen=True):
     kv_cache: KvCache = "auto"
     # The fields of generation_config.json that change an answer. They travel with the engine, as its tokenizer does.
     generation_config: dict[str, Any] = field(default_factory=dict)
+    # The narrowest type that holds the checkpoint's float matrices exactly, for a builder that `narrows_floats`, or
+    # None if it is not known. It is only for forecasts, and is in no key: a download can make it known.
+    lossless_dtype: Dtype | None = None
 
     @property
     def model(self) -> ModelSpec:

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Dtype = Literal["float32", "float16", "bfloat16"]
+HALF_DTYPES: tuple[Dtype, ...] = ("float16", "bfloat16")
 KvCache = Literal["auto", "fp8"]
 Positive = Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)]
 

@@ -32,14 +32,19 @@ _ALWAYS_KEYED = {
     "ignore_eos",
     "ReferenceQuery": "rounded",
 }
+# These fields say what is known of an artifact, and do not decide its bytes.
+_NEVER_KEYED = {"EngineSpec": "lossless_dtype"}
 
 
 @cache
 def _omitted_defaults(struct_type: type[msgspec.Struct]) -> dict[str, Any]:
-    """Returns, for each field, the value at which it is left out of a digest. No value equals NODEFAULT."""
+    """Returns, for each keyed field, the value at which it is left out of a digest. No value equals NODEFAULT."""
     always_keyed = _ALWAYS_KEYED.get(struct_type.__name__, "").split()
+    never_keyed = _NEVER_KEYED.get(struct_type.__name__, "").split()
     defaults: dict[str, Any] = {}
     for field in msgspec.structs.fields(struct_type):
+        if field.name in never_keyed:
+            continue
         if field.name in always_keyed:
             defaults[field.name] = msgspec.NODEFAULT
         elif field.default_factory is not msgspec.NODEFAULT:
@@ -52,7 +57,7 @@ def _omitted_defaults(struct_type: type[msgspec.Struct]) -> dict[str, Any]:
 def key_fields(value: Any) -> Any:
     """Returns the value as its digest sees it: each struct becomes a dict, less the fields at their defaults.
 
-    The fields in `_ALWAYS_KEYED` are kept even at their defaults.
+    The fields in `_ALWAYS_KEYED` are kept even at their defaults, and those in `_NEVER_KEYED` are always left out.
     """
     if isinstance(value, msgspec.Struct):
         fields = {}

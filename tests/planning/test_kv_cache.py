@@ -95,9 +95,24 @@ def test_each_beam_needs_a_block_more():
 @pytest.mark.parametrize("where", [["backend=onnxruntime"], ["backend=tensorrt", "hardware=l4"]])
 def test_a_contiguous_cache_refuses_it(llama, where):
     words = [llama.override, *where, f"{KEY}=4096"]
-    automatic, paged = (pipeline.plan([*words, *overrides(fix)]) for fix in problem_of(*words).fixes)
-    assert (automatic.kv_cache_tokens, paged.kv_cache_tokens) == (None, 4096)
-    assert paged.device.is_gpu == automatic.device.is_gpu
+    automatic, *paged = (pipeline.plan([*words, *overrides(fix)]) for fix in problem_of(*words).fixes)
+    assert automatic.kv_cache_tokens is None
+    assert {(plan.kv_cache_tokens, plan.device.is_gpu) for plan in paged} == {(4096, automatic.device.is_gpu)}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_cpus_pool_holds_a_full_batch_in_float32_with_padded_values(dtype):
+    shape = "model_type:llama,hidden_size:160,intermediate_size:64,num_hidden_layers:3,num_attention_heads:2"
+    model = ["model=llama7b", f"model.shape={{{shape},vocab_size:64}}", "model.weights=random"]
+    plan = pipeline.plan([*model, "backend=numba", f"dtype={dtype}", "limits.max_seq_len=100"])
+    assert plan.kv_cache_tokens == 8 * 128
+    assert plan.ranks[0].memory.kv_cache == plan.kv_cache_tokens * 3 * 2 * (80 + 96) * 4
+
+
+def test_a_cpus_pool_shrinks_to_leave_room_for_the_host():
+    plan = pipeline.plan([*LLAMA3, "backend=numba", "dtype=int4", "hardware.memory_gib=10"])
+    assert plan.engine.limits.max_seq_len < plan.kv_cache_tokens < 8 * plan.engine.limits.max_seq_len
+    assert 0.74 < plan.ranks[0].memory.total / plan.device.memory <= 0.75
 
 
 def test_tensorrt_llm_is_given_it_as_its_own_cap():

@@ -3,6 +3,7 @@
 import pytest
 
 import pipeline
+from pipeline.backends.numba.memory import COMPILER_BYTES
 
 LLAMA = {"model_type": "llama", "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 500}
 LLAMA |= {"num_attention_heads": 8, "max_position_embeddings": 4096}
@@ -23,16 +24,20 @@ def shaped(**changes):
         (shaped(hidden_size=512, num_hidden_layers=4), 1, 4096, []),
         (shaped(model_type="mistral", hidden_size=512, num_key_value_heads=8, sliding_window=3000), 1, 4096, []),
         (shaped(model_type="baichuan", hidden_size=512, model_max_length=4096), 1, 4096, ["model.variant=v1_13b"]),
+        (shaped(model_type="mixtral", num_key_value_heads=8, intermediate_size=4096, num_local_experts=2), 1, 512, []),
     ],
-    ids=["weights", "quantized", "cache", "logits", "long", "window", "alibi"],
+    ids=["weights", "quantized", "cache", "logits", "long", "window", "alibi", "experts"],
 )
+@pytest.mark.parametrize(("backend", "first_run_bytes"), [("numba", COMPILER_BYTES), ("onnxruntime", 0)])
 @pytest.mark.long
-def test_the_forecast_is_just_above_the_peak_when_the_work_fills_the_limits(model, batch, length, overrides):
+def test_the_forecast_is_just_above_the_peak_when_the_work_fills_the_limits(
+    backend, first_run_bytes, model, batch, length, overrides
+):
+    """`first_run_bytes` is the part of the forecast that only the first run on a machine needs."""
     limits = [f"limits.max_batch_size={batch}", f"limits.max_seq_len={length}"]
-    with pipeline.load([*model, *limits, *overrides]) as engine:
+    with pipeline.load([*model, *limits, *overrides, f"backend={backend}"]) as engine:
         engine.generate([[5 + row] * (length - 40) for row in range(batch)], max_new_tokens=40, ignore_eos=True)
         engine.score([[5] * length])
         peaks = engine._ranks.peak_memory_bytes()
-        ratios = [rank.memory.total / peak for rank, peak in zip(engine.plan.ranks, peaks, strict=True)]
-    assert min(ratios) >= 1
-    assert max(ratios) <= 1.15
+    for rank, peak in zip(engine.plan.ranks, peaks, strict=True):
+        assert peak <= rank.memory.total <= 1.15 * peak + first_run_bytes

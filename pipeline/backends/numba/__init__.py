@@ -5,6 +5,7 @@ which `executor` runs; `tiles` generates the matrix products that the kernels ca
 """
 
 from collections.abc import Callable
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -15,6 +16,7 @@ from pipeline.config.schema import Settings
 from pipeline.runtime.engine_core import LoadContext
 from pipeline.runtime.step import PagedExecutor
 from pipeline.spec.artifacts import EngineSpec
+from pipeline.spec.base import Dtype
 from pipeline.spec.hardware import Device
 from pipeline.spec.model import Shard
 from pipeline.spec.plan import Findings, Memory, Plan
@@ -25,6 +27,7 @@ class NumbaBuilder(Builder):
 
     quantizer = staticmethod(formats.quantize_weight)
     packed_layout = staticmethod(formats.packed_layout)
+    narrows_floats = True
 
     def build(self, engine: EngineSpec, context: BuildContext) -> None:
         """Writes a folder for each rank, with its weights and their index."""
@@ -35,11 +38,15 @@ class NumbaBuilder(Builder):
     def dequantized_dtype(self, engine: EngineSpec) -> str:
         return "float32"
 
+    def stored_float_dtype(self, engine: EngineSpec, folder: Path) -> Dtype:
+        return memory.stored_float_dtype(engine, folder)
+
 
 class NumbaRunner(ExecutorRunner):
     """Runs the decoder's kernels on a paged KV cache, under our scheduler."""
 
     kv_pool = staticmethod(memory.kv_pool)
+    kv_bytes_per_token = staticmethod(memory.kv_bytes_per_token)
 
     def download(self, plan: Plan, report_status: Callable[[str], None]) -> None:
         """Compiles the kernels if this machine never has, so that the user sees why the start takes longer."""
@@ -67,7 +74,12 @@ class NumbaBackend(Backend):
         return replace(engine, versions=self.builder.versions)
 
     def estimate_memory(self, engine: EngineSpec, shard: Shard, device: Device) -> Memory:
-        return memory.forecast(replace(engine, versions={"onnxruntime": "1.32"}), shard)
+        return memory.forecast(engine, shard)
+
+    def weight_dtype(self, engine: EngineSpec) -> str:
+        if engine.quantization or engine.checkpoint.packing:
+            return super().weight_dtype(engine)
+        return memory.float_dtype(engine)
 
     def activation_dtype(self, engine: EngineSpec) -> str:
         return "int8" if formats.packed_layout(engine) else engine.checkpoint.dtype

@@ -1,5 +1,6 @@
 """A forecast of a CPU rank's peak memory. benchmarks/memory.py checks it against real runs."""
 
+from pipeline.backends.cpu_memory import mpi_and_tokenizer_bytes
 from pipeline.backends.onnxruntime.formats import GROUP_OVERHEAD_BYTES, fused_head_size, packed_layout
 from pipeline.models.quantized_sizes import packed_tensor_bytes, row_counts_by_bits
 from pipeline.models.sizes import RankSizes, RankTensor, rank_sizes
@@ -11,8 +12,6 @@ from pipeline.text import MIB
 
 _FLOAT32_BYTES = FLOAT_BYTES["float32"]  # a CPU computes in float32, whatever the checkpoint's dtype
 _PROCESS_BYTES = 90 * MIB  # Python, numpy and ONNX Runtime
-_MPI_BYTES = 18 * MIB
-_TOKENIZER_BYTES_PER_TOKEN = 700
 _GRAPH_BYTES_PER_LAYER = MIB // 4
 _ALLOCATOR_SLACK = 0.03  # the memory that the allocator wastes, as a share of the weights
 _TILED_ATTENTION_VERSION = (1, 32)  # the oldest release known to hold only a tile of scores at a time
@@ -24,11 +23,7 @@ def forecast(engine: EngineSpec, shard: Shard) -> Memory:
     weights = sum(count * _resident_bytes(engine, rank, tensor) for tensor, count in rank.tensor_counts.items())
     kv_cache = _kv_cache_bytes(engine, rank)
 
-    process = _PROCESS_BYTES  # a draft model shares the process
-    if engine.parallel.world_size > 1:
-        process += _MPI_BYTES
-    if engine.tokenizer and shard.rank == 0:
-        process += _TOKENIZER_BYTES_PER_TOKEN * rank.model.vocab_size
+    process = _PROCESS_BYTES + mpi_and_tokenizer_bytes(engine, shard)  # a draft model shares the process
 
     graph = _GRAPH_BYTES_PER_LAYER * len(shard.layers)
     if engine.parallel.tp > 1:  # the graph is cut at each all-reduce
