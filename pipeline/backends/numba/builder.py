@@ -49,6 +49,17 @@ def build_engine(
         (rank_dir / formats.INDEX_FILE).write_bytes(msgspec.json.encode(writer.index))
 
 
+def append_array(file: BinaryIO, chunks: Iterable[Array]) -> StoredArray:
+    """Writes the chunks as one array, from the start of a cache line. Returns where that array is."""
+    offset = round_up(file.tell(), CACHE_LINE_BYTES)
+    file.write(bytes(offset - file.tell()))
+    num_rows = 0
+    for chunk in chunks:
+        file.write(raw_bytes(chunk))
+        num_rows += len(chunk)
+    return StoredArray(offset, chunk.dtype.name, (num_rows, *chunk.shape[1:]))
+
+
 class _RankWriter:
     """Appends a rank's tensors to its weights' file, and indexes them."""
 
@@ -76,14 +87,7 @@ class _RankWriter:
         return self._stored[name].read()
 
     def _append(self, chunks: Iterable[Array]) -> StoredArray:
-        """Writes the chunks as one array, from the start of a cache line. Returns where that array is."""
-        offset = round_up(self._file.tell(), CACHE_LINE_BYTES)
-        self._file.write(bytes(offset - self._file.tell()))
-        num_rows = 0
-        for chunk in chunks:
-            self._file.write(raw_bytes(chunk))
-            num_rows += len(chunk)
-        return StoredArray(offset, chunk.dtype.name, (num_rows, *chunk.shape[1:]))
+        return append_array(self._file, chunks)
 
     def _write_embedding(self, table: Array) -> StoredArray:
         """Writes a table row by row, in the narrowest type that holds it. Returns where it is."""
