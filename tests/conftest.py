@@ -89,13 +89,16 @@ class ProbeHere(nullcontext):
 @pytest.fixture(scope="session", autouse=True)
 def probed_already(tmp_path_factory):
     """No test waits for a probe of this machine. Commands in other processes find the usual ones remembered."""
-    versions = get_backend("onnxruntime").builder.versions | {"onnxruntime": version("onnxruntime")}
-    kernels = [CpuKernel(), CpuKernel(8, 32), CpuKernel(4, 32), CpuKernel(4, 32, zero_points=True)]
+    libraries = {"numba": {}, "onnxruntime": {"onnxruntime": version("onnxruntime")}}
+    kernels = [CpuKernel(), CpuKernel(16), CpuKernel(8, 32), CpuKernel(4, 32), CpuKernel(4, 32, zero_points=True)]
     with pytest.MonkeyPatch.context() as session:
         session.setattr(cpu, "SubprocessCall", ProbeHere)
         session.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "user-cache"))
-        for threads in range(1, host_cores() + 1):
-            cpu.probe_results("", versions, kernels, threads, may_probe=True)
+        for name, library_versions in libraries.items():
+            backend = get_backend(name)
+            versions = backend.builder.versions | library_versions
+            for threads in range(1, host_cores() + 1):
+                cpu.probe_results(backend.runner.cpu_probe, versions, kernels, threads, may_probe=True)
         yield
 
 
