@@ -4,7 +4,7 @@ python benchmarks/forecast.py FOLDER      on GPUs, against measurements. The con
                                           GPU, and then each model, so that none forecasts a figure that it has seen
 python benchmarks/forecast.py torch FILE  against the results.json of `make bench-gpu`, whose cases are forecast again.
                                           Overrides may follow, such as another GPU than hardware=h100
-python benchmarks/forecast.py cpu         on this machine, against real runs. Overrides may follow, such as cache_dir
+python benchmarks/forecast.py cpu         on this machine, against real runs. Overrides may follow, such as a backend
 python benchmarks/forecast.py arrivals    likewise, at several arrival rates
 python benchmarks/forecast.py auto        the time of `pipeline plan parallel=auto`, over that of a plain plan
 

@@ -150,6 +150,10 @@ class Forecaster:
         limit_max_running = self._max_running_in_free_memory(deployment, load, traffic.max_running)
         ranges = speed_ranges(basis.model, traffic, spread, limit_max_running)
 
+        estimate = None
+        if not _may_be_narrower(deployment.engine):  # a wrong guess at the weights is no error of the formula's
+            estimate = self._uncalibrated_estimate(basis, traffic, is_scenario=is_scenario)
+
         return Forecast(
             load=load,
             running=round(ranges.speeds.running),
@@ -162,7 +166,7 @@ class Forecaster:
             capacity_used=ranges.capacity_used,
             price_per_million_tokens=self._price_per_million_tokens(deployment, ranges.output_tokens_per_s),
             calibration=calibration if calibration.runs else None,
-            uncalibrated=self._uncalibrated_estimate(basis, traffic, is_scenario=is_scenario),
+            uncalibrated=estimate,
             ttft_p90_ms=ranges.ttft_p90_ms,
             ttft_p99_ms=ranges.ttft_p99_ms,
         )
@@ -269,6 +273,7 @@ class Forecaster:
             "a split model": engine.parallel.world_size > 1,
             "a mixture": bool(model.costs.experts),
             "fp8": engine.precision == "fp8",
+            "float32 weights (they may have 16 bits once they are downloaded)": _may_be_narrower(engine),
             "a model that fits the processor's caches": model.costs.active_layer_weights < cpu.CACHED_WEIGHTS,
         }
         extrapolations = [reason for reason in applies if applies[reason]]
@@ -300,6 +305,12 @@ def count_devices(deployment: Deployment) -> int:
     return math.ceil(ranks / (deployment.device.ranks or ranks))
 
 
+def _may_be_narrower(engine: EngineSpec) -> bool:
+    """Returns whether weights that are counted as float32 may be built in 16 bits, since their type is not known."""
+    builder = get_backend(engine.backend).builder
+    return bool(builder and builder.narrows_floats and engine.precision == "float32" and not engine.lossless_dtype)
+
+
 def _whole_requests(requests: float, batch: int) -> int:
     """Returns a number of requests, rounded down and kept between 1 and the batch size."""
     return max(1, min(batch, int(requests)))
@@ -328,13 +339,16 @@ def _subject(deployment: Deployment, model: SpeedModel, device_name: str) -> Sub
     """Returns the description of a deployment by which earlier runs are matched to a plan for calibration."""
     engine = deployment.engine
     placement = f"tp {engine.parallel.tp} × pp {engine.parallel.pp}"
+    precision = engine.precision
+    if precision == "float32":
+        precision = get_backend(engine.backend).weight_dtype(engine)
     if not deployment.device.is_gpu:
         placement += f" × dp {deployment.replicas} × {pluralize(deployment.threads, 'thread')}"
     return Subject(
         device=device_name,
         backend=engine.backend,
         parameters=model.costs.active_layer_weights + model.costs.head_weights,
-        precision=engine.precision,
+        precision=precision,
         model=_shape_digest(engine.model),
         placement=placement,
         revision=model.profile.revision,

@@ -15,6 +15,7 @@ from pipeline.launch.planning import HUGE_PAGES_ENV
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.forecast import PROBED_ROWS, CpuKernel, Overheads, Probed
 from pipeline.spec.sizes import DTYPE_BITS, dtype_bytes
+from pipeline.spec.step_profile import CpuAllReduce
 from pipeline.store.memo import recall, remember
 from pipeline.system.host import cpu_model_name, host_cores
 from pipeline.system.processes import SubprocessCall
@@ -49,9 +50,15 @@ class CpuSpeedModel(SpeedModel):
         return StepTime(
             memory=share_of_probed_cores * (reading_s + cached_channels * overheads.cached),
             compute=share_of_probed_cores * (multiplying_s + scored_channels * overheads.pair),
-            link=2 * num_layers * overheads.layer * math.log2(self.layout.tp),  # each all-reduce cuts the graph
+            link=2 * num_layers * self._all_reduce_s(tokens),
             fixed=num_layers * (overheads.layer + tokens * overheads.token),
         )
+
+    def _all_reduce_s(self, tokens: float) -> float:
+        """Returns the seconds of one all-reduce of so many tokens' hidden states, which is 0 without tp."""
+        tp = self.layout.tp
+        costs = self.profile.cpu_all_reduce or CpuAllReduce(latency_s=self.overheads.layer, value_s=0)
+        return costs.latency_s * math.log2(tp) + costs.value_s * (tp - 1) * tokens * self.sizes.hidden_size
 
     def _matrix_times(self, tokens: float, rows: float) -> tuple[float, float]:
         """Returns the seconds that the products spend reading weights, and the rest of their time."""
@@ -78,14 +85,16 @@ def _seconds_per_weight(kernel_s: Sequence[float], rows: float) -> float:
 
 def layer_and_head_kernels(engine: EngineSpec) -> tuple[CpuKernel, CpuKernel]:
     """Returns the kernel that the engine's layers use, and the kernel that its head uses."""
-    weight_dtype = get_backend(engine.backend).weight_dtype(engine)
+    backend = get_backend(engine.backend)
+    float_kernel = CpuKernel(backend.runner.step_profile(engine).cpu_float_bits)
+    weight_dtype = backend.weight_dtype(engine)
     if weight_dtype not in ("int8", "int4"):
-        return CpuKernel(), CpuKernel()
+        return float_kernel, float_kernel
 
     bits = DTYPE_BITS[weight_dtype]
     quantization = engine.quantization
     if not quantization:  # it was published quantized, most likely in this way
-        return CpuKernel(bits, _USUAL_PUBLISHED_GROUP_SIZE, zero_points=True), CpuKernel()
+        return CpuKernel(bits, _USUAL_PUBLISHED_GROUP_SIZE, zero_points=True), float_kernel
     if quantization.uses_scale_search(bits):
         return CpuKernel(bits, quantization.group_size, zero_points=True), CpuKernel(8, quantization.group_size)
     return CpuKernel(bits, quantization.group_size), CpuKernel(bits, quantization.group_size)
@@ -99,7 +108,7 @@ def probe_results(
     With `may_probe`, `function` measures whatever is missing or stale in a child process, and the results are stored
     for later commands. Raises Failed or OSError if that probe does not run.
     """
-    machine = (PROBE_VERSION, cpu_model_name(), host_cores(), threads, versions)
+    machine = (PROBE_VERSION, function, cpu_model_name(), host_cores(), threads, versions)
     wanted = (None, *kernels)  # None stands for the overheads
 
     results = {}

@@ -38,7 +38,7 @@ class Subject(Frozen, frozen=True):
     device: str
     backend: str
     parameters: int
-    precision: str
+    precision: str  # the engine's, or the 16-bit type in which it keeps float32 weights
     model: str  # a digest of the model's shape
     placement: str  # ranks and threads
     revision: int = 0  # the revision of the backend's StepProfile
@@ -111,7 +111,7 @@ PROBED_ROWS = (1, 2, 4, 8, 32, 128)  # the numbers of rows at which a CPU's prob
 class CpuKernel(Frozen, frozen=True):
     """A kind of matrix product that a CPU's probe can time."""
 
-    bits: int = 32
+    bits: int = 32  # 32 and 16 are floats, and 8 and 4 are integers
     group_size: int = 0
     zero_points: bool = False
 

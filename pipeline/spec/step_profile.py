@@ -31,6 +31,17 @@ class HostWork(NamedTuple):
     overlapped: bool = False  # the GPU runs the previous step meanwhile
 
 
+# On one AVX-512 core, a logit takes 0.9 ns with a temperature alone, and 1.6 with top_p too.
+NUMPY_SAMPLING = HostWork(sampled_logit_s=1.5e-9)
+
+
+class CpuAllReduce(NamedTuple):
+    """The seconds that one all-reduce takes among ranks that share a CPU."""
+
+    latency_s: float  # the time that each doubling of the ranks adds
+    value_s: float  # the time to fetch and add one value of another rank
+
+
 class Coverage(NamedTuple):
     """What a backend has been timed on. A forecast of anything else has a wider range."""
 
@@ -53,6 +64,8 @@ class StepProfile(NamedTuple):
     host: HostWork = HostWork()
     sampling_passes: float = 3.0  # how many passes a GPU's sampler makes over the logits of a row with a temperature
     kernels: GpuKernels = GpuKernels()
+    cpu_float_bits: int = 32  # the bits of a float weight, as a CPU's matrix products read it
+    cpu_all_reduce: CpuAllReduce | None = None  # None: it cuts the graph, which costs as much as a layer's overhead
     measured: Coverage = Coverage()
     revision: int = 0  # raise it when the profile changes so much that earlier runs must not calibrate it
 

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 import pipeline
 from pipeline.backends import get_backend
 from pipeline.forecast import cpu
+from pipeline.store.memo import user_cache_dir
 from pipeline.system.processes import SubprocessCall
 from tests.conftest import ProbeHere, command
 
@@ -20,7 +21,12 @@ QUICK = [*LOAD, "evaluate.repeats=1", "evaluate.requests=2", "generation.max_new
 
 @pytest.fixture(autouse=True)
 def new_home(workplace, tmp_path, monkeypatch):
+    """No probe is remembered. The compiled kernels are the other tests', since compiling them takes seconds."""
+    kernels = user_cache_dir() / "kernels"
+    kernels.mkdir(parents=True, exist_ok=True)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    user_cache_dir().mkdir(parents=True)
+    (user_cache_dir() / "kernels").symlink_to(kernels)
 
 
 @pytest.fixture
@@ -37,7 +43,16 @@ def test_each_kernel_is_probed_once_and_only_where_speed_matters(cli, llama, pro
     assert not probes
     for dtype in ("float32", "float16", "int8", "int4", "int4"):
         assert "probe of this machine" in pipeline.plan([llama.override, f"dtype={dtype}"]).forecast.basis
-    assert [[each and each.bits for each in asked] for asked in probes] == [[None, 32], [8], [4]]
+    pipeline.plan([llama.override, "backend=onnxruntime", "dtype=float16"])  # it has no product for 16 bits
+    assert [[each and each.bits for each in asked] for asked in probes] == [[None, 32], [16], [8], [4], [None, 32]]
+
+
+def test_a_prompt_stalls_decoding_less_where_it_shares_their_step(llama):
+    def tpot_ms(backend):
+        load = ["evaluate.input_len=8", "evaluate.output_len=8", "evaluate.concurrency=8", "evaluate.requests=80"]
+        return pipeline.plan([llama.override, f"backend={backend}", *load]).forecast.tpot_ms.expected
+
+    assert tpot_ms("numba") < 0.75 * tpot_ms("onnxruntime")  # the stand-in gives both probes the same times
 
 
 def test_a_probe_that_other_work_disturbed_is_owned_up_to_and_made_again_later(llama, probes, monkeypatch):
@@ -52,18 +67,24 @@ def test_a_probe_that_other_work_disturbed_is_owned_up_to_and_made_again_later(l
 
 def test_a_probe_that_fails_costs_only_the_forecast(llama, monkeypatch):
     monkeypatch.setattr(cpu, "SubprocessCall", SubprocessCall)
-    monkeypatch.setattr(get_backend("onnxruntime").runner, "cpu_probe", "pipeline.absent:probe")
+    monkeypatch.setattr(get_backend("numba").runner, "cpu_probe", "pipeline.absent:probe")
     plan = pipeline.plan([llama.override])
     assert (plan.forecast, "no forecast of speed. The probe" in plan.notes[-1]) == (None, True)
 
 
 @pytest.mark.long
-def test_the_real_probe_runs_apart_from_planning(llama):
-    script = "import sys, pipeline; print(pipeline.plan(sys.argv[1:]).forecast.basis, 'onnxruntime' in sys.modules)"
-    said = command(llama.override, "dtype=int4", executable=(sys.executable, "-c", script)).out
+@pytest.mark.parametrize(
+    ("backend", "dtype", "num_results"), [("numba", "int4", 3), ("numba", "float16", 2), ("onnxruntime", "int4", 3)]
+)
+def test_the_real_probe_runs_apart_from_planning(llama, backend, dtype, num_results):
+    imports_any = "bool({'onnxruntime', 'llvmlite', 'numba'} & sys.modules.keys())"
+    script = f"import sys, pipeline; print(pipeline.plan(sys.argv[1:]).forecast.basis, {imports_any})"
+    said = command(
+        llama.override, f"backend={backend}", f"dtype={dtype}", executable=(sys.executable, "-c", script)
+    ).out
     assert said.startswith("It rests on a probe of this machine")
     assert said.endswith("False\n")
-    assert len(list(Path().glob("../home/*/probes/*"))) == 3
+    assert len(list(Path().glob("../home/*/probes/*"))) == num_results
 
 
 def test_a_run_calibrates_later_plans_for_its_device_and_backend(cli, llama):

@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from pipeline.backends.base import Backend, BuildContext, Builder, ExecutorRunner
-from pipeline.backends.numba import formats, memory
+from pipeline.backends.numba import formats, memory, speed
 from pipeline.config import Config
 from pipeline.config.schema import Settings
 from pipeline.runtime.engine_core import LoadContext
@@ -47,6 +47,8 @@ class NumbaRunner(ExecutorRunner):
 
     kv_pool = staticmethod(memory.kv_pool)
     kv_bytes_per_token = staticmethod(memory.kv_bytes_per_token)
+    step_profile = staticmethod(speed.step_profile)
+    cpu_probe = f"{__name__}.probe:probe"
 
     def download(self, plan: Plan, report_status: Callable[[str], None]) -> None:
         """Compiles the kernels if this machine never has, so that the user sees why the start takes longer."""
