@@ -149,16 +149,12 @@ def _attention_floats(engine: EngineSpec, rank: RankSizes) -> int:
 
 def _logit_floats(engine: EngineSpec, shard: Shard) -> int:
     """Returns the most logits that the rank holds at once."""
-    vocab_size = engine.model.vocab_size
-    per_row = 0
-    if shard.last_stage:
-        per_row += len(shard.vocab) + vocab_size  # the head's output, and the copy that a step returns
-        if engine.parallel.tp > 1:
-            per_row += vocab_size  # the ranks' slices, before they are joined
+    copies = 0
     if shard.rank == 0:
-        per_row += 2 * vocab_size  # log_softmax's two copies
-        if not shard.last_stage:
-            per_row += vocab_size  # as they are received
+        copies = 3  # the rows that a step returns, and log_softmax's two copies
     elif shard.last_stage:
-        per_row += vocab_size  # as they are sent, or kept until the next step's replace them
+        copies = 2  # the ranks' slices before and after they are joined, or the returned rows and their message
+    per_row = copies * engine.model.vocab_size
+    if shard.last_stage:
+        per_row += len(shard.vocab)  # the head's output
     return min(StepSizes.of(engine).logit_rows, _max_step_tokens(engine)) * per_row

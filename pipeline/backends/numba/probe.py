@@ -80,10 +80,12 @@ def _time_kernel(kernel: CpuKernel, folder: Path, threads: int) -> Probed:
 
 
 def _new_kv_cache() -> KvBlocks:
+    """Returns an unwritten KV cache that holds a full batch of the narrow engine."""
     return KvBlocks(AttentionSizes.of(_ENGINE, NARROW_SHARD), _NUM_BLOCKS, len(NARROW_SHARD.layers))
 
 
 def _new_ops(engine: EngineSpec, weights: MappedWeights, cache: KvBlocks, threads: int) -> NumbaOps:
+    """Returns the operations of a lone rank, with nothing recorded yet."""
     return NumbaOps(engine, NARROW_SHARD, weights, cache, shared_pool(threads), World(Layout()))
 
 
@@ -136,4 +138,5 @@ def _matrix_writer(kernel: CpuKernel) -> Callable[[BinaryIO], StoredRows]:
 
 
 def _rounded_panels(rows: Array, dtype: Dtype) -> Array:
+    """Returns the rows as panels, after rounding them to this type."""
     return packing.pack_floats(rows.astype(numpy_dtype(dtype)), dtype)
