@@ -1,7 +1,10 @@
 """Loads this processor's machine code for the kernels into the process, compiling any that is not cached."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
@@ -10,6 +13,7 @@ from pipeline.backends.numba.compiler import cached_code, kernels_ir
 from pipeline.backends.numba.formats import WeightFormat
 from pipeline.backends.numba.target import Target
 from pipeline.backends.numba.tiles import generate_product, tile_shape
+from pipeline.system.processes import SubprocessCall
 
 
 class ProductFunction(NamedTuple):
@@ -31,7 +35,7 @@ def kernel_address(symbol: str) -> int:
 def product_function(weight_format: WeightFormat) -> ProductFunction:
     """Returns the product for weights of this format."""
     target = Target.host()
-    library = _load(weight_format, lambda: generate_product("product", target, weight_format))
+    library = _load(weight_format, partial(generate_product, "product", target, weight_format))
     return ProductFunction(library.get_function_address("product"), tile_shape(target, weight_format).rows)
 
 
@@ -41,14 +45,29 @@ def _load_kernels() -> llvm.ExecutionEngine:
 
 
 def _load(key: object, generate: Callable[[], str]) -> llvm.ExecutionEngine:
-    """Returns a loaded library. `generate` gives its IR, and is called only if its object file is not cached."""
+    """Returns a loaded library. `generate` gives its IR, in a child process, if its object file is not cached."""
     target = Target.host()
-    object_file = cached_code((key, target, llvm.llvm_version_info), lambda: target.compile(generate()))
+    object_file = cached_code((key, target, llvm.llvm_version_info), lambda: _compile_in_subprocess(target, generate))
     library = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target.machine())
     library.add_object_file(llvm.ObjectFileRef.from_data(object_file))
     library.finalize_object()
     _LIBRARIES.append(library)
     return library
+
+
+def _compile_in_subprocess(target: Target, generate: Callable[[], str]) -> bytes:
+    """Returns the generated IR's object file, from a child process, so that no rank's peak memory includes LLVM's."""
+    with TemporaryDirectory(prefix="pipeline-kernels-") as folder:
+        log = Path(folder, "log")
+        with SubprocessCall(f"{__name__}:_compile", (target, generate), "The kernels' compiler", log, {}) as call:
+            object_file: bytes = call.recv()
+    return object_file
+
+
+def _compile(argument: tuple[Target, Callable[[], str]], connection: Connection) -> bytes:
+    """Returns the object file for `_compile_in_subprocess`, in the child process."""
+    target, generate = argument
+    return target.compile(generate())
 
 
 _LIBRARIES: list[llvm.ExecutionEngine] = []  # a library's code is freed with it
