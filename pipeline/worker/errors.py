@@ -15,8 +15,8 @@ _GPU_OUT_OF_MEMORY_TEXTS = (
     "CUDA_ERROR_OUT_OF_MEMORY",
     "CUBLAS_STATUS_ALLOC_FAILED",
 )
-# These texts come from C++, ONNX Runtime and PyTorch.
-_HOST_OUT_OF_MEMORY_TEXTS = ("bad_alloc", "Failed to allocate memory", "can't allocate memory")
+# These texts come from C++, ONNX Runtime, PyTorch and a failed mmap.
+_HOST_OUT_OF_MEMORY_TEXTS = ("bad_alloc", "Failed to allocate memory", "can't allocate memory", "[Errno 12]")
 
 
 def describe_error(error: BaseException, plan: Plan | None) -> str:

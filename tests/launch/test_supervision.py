@@ -14,10 +14,13 @@ import psutil
 import pytest
 
 import pipeline
+from pipeline.backends.numba.formats import INDEX_FILE
+from pipeline.backends.numba.weights import lazy_zeros
 from pipeline.launch import processes
 from pipeline.runtime.contiguous.step import SlotStep, check_step
 from pipeline.spec.artifacts import Limits
 from pipeline.system.mpi import LauncherCommand
+from pipeline.worker.errors import describe_error
 from tests import tiny
 from tests.conftest import Outcome, command
 from tests.hosts import OPEN_MPI, alive, need, wait_for
@@ -119,17 +122,29 @@ def test_open_mpis_ranks_listen_on_no_port_either(generating):
     assert ending(driver).code == 130
 
 
-def test_a_rank_that_runs_out_of_memory_says_so(own_llama):
+@pytest.mark.parametrize("backend", ["numba", "onnxruntime"])
+@pytest.mark.sample("numba")
+def test_a_rank_that_runs_out_of_memory_says_so(own_llama, backend):
     tiny.edit_json(own_llama.path / "config.json", vocab_size=100_000, hidden_size=12)  # logits beyond any spare room
+    words = [own_llama.override, f"backend={backend}", "model.weights=random", "parallel=tp2"]
 
     def score_with_no_room():
-        with pipeline.load([own_llama.override, "model.weights=random", "parallel=tp2"]) as engine:
+        with pipeline.load(words) as engine:
             rank = rank_processes()[0]  # the one that gathers them
             rank.rlimit(resource.RLIMIT_AS, (rank.memory_info().vms + 2**24,) * 2)
             engine.score([[9] * 250], logits=True)
 
     with pytest.raises(pipeline.Failed, match=r"^Rank 0 failed: it ran out of memory"):
         score_with_no_room()
+
+
+def test_a_kv_cache_that_cannot_be_mapped_is_reported_as_a_lack_of_memory(llama):
+    plan = pipeline.plan([llama.override, "backend=numba"])
+    with pytest.raises(OSError, match="memory") as raised:
+        lazy_zeros(2**58)
+    said = describe_error(raised.value, plan)
+    assert said.startswith("it ran out of memory")
+    assert f"limits.kv_cache_tokens below {plan.kv_cache_tokens}" in said
 
 
 def test_an_oom_kill_is_detected_from_the_kernels_count(llama, monkeypatch):
@@ -204,16 +219,22 @@ def test_under_the_users_mpiexec_a_killed_rank_is_still_named(generating):
     assert outcome.err.startswith(f"Failed: Rank 1 (pid {ranks[1].pid}) died")
 
 
-def test_the_first_real_error_is_on_top(llama):
-    engine = Path(pipeline.run([llama.override, "parallel=tp2"], until="build").stages["build"].path)
+@pytest.mark.parametrize(
+    ("backend", "file", "error"),
+    [("numba", INDEX_FILE, "DecodeError"), ("onnxruntime", "piece0002.onnx", "InvalidProtobuf")],
+)
+@pytest.mark.sample("numba")
+def test_the_first_real_error_is_on_top(llama, backend, file, error):
+    words = [llama.override, f"backend={backend}", "parallel=tp2"]
+    engine = Path(pipeline.run(words, until="build").stages["build"].path)
 
     class Saboteur(pipeline.api.Observer):
         def started(self, stage):
             if stage == "run":  # after the engine has been verified
-                (engine / "rank1/piece0002.onnx").write_text("not a graph")
+                (engine / "rank1" / file).write_text("damaged")
 
-    with pytest.raises(pipeline.Failed, match=r"^Rank 1 failed: InvalidProtobuf") as failed:
-        pipeline.run([llama.override, "parallel=tp2"], observer=Saboteur())
+    with pytest.raises(pipeline.Failed, match=rf"^Rank 1 failed: {error}") as failed:
+        pipeline.run(words, observer=Saboteur())
     assert "Traceback" in Path(str(failed.value).partition("Log: ")[2]).read_text()
 
 
