@@ -134,12 +134,17 @@ class Run:
 class Bench:
     """Works in the current folder."""
 
-    def __init__(self, model):
+    def __init__(self, model, backend="numba"):
         from tests.tiny import PROMPTS
 
         Path("prompts.txt").write_text("\n".join(PROMPTS * 6))
         self._words = (model.override, "parallel=tp2", "prompts.file=prompts.txt", "evaluate.max_prompts=1")
         self._words += (f"generation.max_new_tokens={_NEW_TOKENS}", "limits.max_batch_size=4")
+        self._words += (f"backend={backend}",)
+        first = Run("run", *self._words)  # it may compile kernels, which no trial does, so it is not timed
+        assert first.end() == 0, first.printed
+        shutil.rmtree("outputs")
+
         run = Run(*self._words)
         times = [run.reach(pattern) for pattern in (*MOMENTS.values(), _END)]
         assert run.end() == 0, run.printed
@@ -201,13 +206,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--backend", choices=["numba", "onnxruntime"], default="numba")
     asked = parser.parse_args()
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "OMP_NUM_THREADS": "1"}
     from tests import tiny
 
     hits, missed, failed = Counter(), 0, 0
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        bench = Bench(tiny.native(Path(folder, "model"), "llama"))
+        bench = Bench(tiny.native(Path(folder, "model"), "llama"), asked.backend)
         for number, trial in enumerate(trials(sys.maxsize, asked.seed), 1):
             try:
                 outcome = "ok" if bench.run(trial) else "ok, but too late to count"
