@@ -151,12 +151,13 @@ def test_without_torch_the_check_is_skipped_or_refused_but_never_passed(cli, ref
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("backend", ["numba", "onnxruntime"])
 @pytest.mark.long
-def test_half_precision_equals_transformers_on_the_rounded_weights(family, dtype):
+def test_half_precision_equals_transformers_on_the_rounded_weights(family, backend, dtype):
     model = family("gpt2")
     rounded = tiny.Tiny(model.path, copy.deepcopy(model.model).to(getattr(torch, dtype)).float())
     ids = list(range(5, 45))
-    with pipeline.load([model.override, f"dtype={dtype}", "parallel=tp2"]) as engine:
+    with pipeline.load([model.override, f"backend={backend}", f"dtype={dtype}", "parallel=tp2"]) as engine:
         np.testing.assert_allclose(engine.score([ids], logits=True)[0].logits, rounded.logits(ids)[:-1], atol=1e-3)
     assert "computed in float32" in engine.plan.notes[0]
 
