@@ -31,6 +31,9 @@ from tests.machines import machine as machine
 
 ROOT = Path(__file__).parents[1]
 
+# Every test and every process shares the compiled kernels, whatever its own HOME or XDG_CACHE_HOME.
+os.environ["NUMBA_CACHE_DIR"] = str(ROOT / ".pytest_cache" / "numba")
+
 # A shell's background job ignores Ctrl-C, and so would every command that a test starts and then interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

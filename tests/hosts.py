@@ -136,7 +136,15 @@ class Network:
         _ip(f"netns del {self.prefix}{host}")
 
 
-_CARRIED = ("PATH", "PYTHONPATH", "XDG_CACHE_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE", "OMP_NUM_THREADS")
+_CARRIED = (
+    "PATH",
+    "PYTHONPATH",
+    "XDG_CACHE_HOME",
+    "NUMBA_CACHE_DIR",
+    "HF_HUB_CACHE",
+    "HF_HUB_OFFLINE",
+    "OMP_NUM_THREADS",
+)
 
 
 @contextmanager

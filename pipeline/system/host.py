@@ -70,6 +70,16 @@ def cpu_model_name() -> str:
     return platform.machine()
 
 
+def cpu_features() -> set[str]:
+    """Returns the CPU's features as Linux names them, such as "avx2", or an empty set if it lists none."""
+    with Path("/proc/cpuinfo").open() as lines:
+        for line in lines:
+            label, _, features = line.partition(":")
+            if label.strip() in ("flags", "Features"):  # on x86 and on Arm
+                return set(features.split())
+    return set()
+
+
 def installed_version(*distributions: str) -> str | None:
     """Returns the version of the first of these distributions that is installed, without importing it, or None."""
     for name in distributions:

@@ -52,9 +52,9 @@ class NumbaRunner(ExecutorRunner):
 
     def download(self, plan: Plan, report_status: Callable[[str], None]) -> None:
         """Compiles the kernels if this machine never has, so that the user sees why the start takes longer."""
-        from pipeline.backends.numba.compiler import kernels_ir
+        from pipeline.backends.numba.compiler import compile_kernels
 
-        kernels_ir(report_status)
+        compile_kernels(report_status)
 
     def open_executor(self, loading: LoadContext) -> PagedExecutor:
         """Returns the executor for one rank, with its weights mapped and its kernels loaded."""

@@ -1,64 +1,77 @@
-"""Compiles the kernels once, and keeps the results in the user's cache folder.
+"""Compiles the kernels once for a machine, and keeps the results in the `code_cache`.
 
 Numba translates the kernels to LLVM IR, which is the slow part and suits any processor. LLVM then makes object files
-for this processor. Numba's own cache is not used: it misses changes to the files that a kernel imports, and loading
-from it takes longer than loading a small model.
+for this processor. Both run in child processes, so that the driver imports neither.
 """
 
+import os
 from collections.abc import Callable
-from functools import cache
 from multiprocessing.connection import Connection
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import xxhash
-
-from pipeline.store import memo
+from pipeline.backends.numba.code_cache import cached_code, recall_code, writable_folder
+from pipeline.system.host import cpu_features, cpu_model_name
 from pipeline.system.processes import SubprocessCall
 
-_MEMO_TOPIC = "kernels"
+__all__ = ["cached_code", "compile_kernels", "is_compiled", "kernels_ir", "recall_code"]
+
+_COMPILING = "compiling the CPU kernels, once for this machine"
 # Numba only translates. Optimizing is left until the processor is known.
 _TRANSLATOR_ENV = {"NUMBA_OPT": "0", "NUMBA_DISABLE_JIT": "0", "NUMBA_BOUNDSCHECK": "0", "NUMBA_DEBUGINFO": "0"}
 
 
-@cache
-def _source_digest() -> str:
-    """Returns a digest of this backend's source files, so that no code outlives a change to them."""
-    files = sorted(Path(__file__).parent.rglob("*.py"))
-    return xxhash.xxh3_128_hexdigest(b"".join(file.read_bytes() for file in files))
+def is_compiled() -> bool:
+    """Returns whether `compile_kernels` has run for this processor. It reads only an empty marker."""
+    return recall_code(_marker_key()) is not None
 
 
-def recall_code(key: Any) -> bytes | None:
-    """Returns the code that was cached for this key, or None if there is none or its file is damaged."""
-    stored = memo.recall(_MEMO_TOPIC, (_source_digest(), key), tuple[str, bytes])
-    if stored and stored[0] == xxhash.xxh3_128_hexdigest(stored[1]):
-        return stored[1]
-    return None
+def compile_kernels(report_status: Callable[[str], None] = print) -> None:
+    """Compiles the kernels for this processor, unless that has been done, and reports its progress.
 
+    A rank compiles whatever it finds missing, so this serves only to do the work once and where the user can see it.
+    """
+    if is_compiled():
+        return
+    if not writable_folder():  # the ranks could not be given the result
+        report_status("compiling the CPU kernels in each rank, since no cache folder can be written")
+        return
 
-def cached_code(key: Any, make: Callable[[], bytes]) -> bytes:
-    """Returns the code that was cached for this key, after calling `make` if there was none."""
-    code = recall_code(key)
-    if code is None:
-        code = make()
-        memo.remember(_MEMO_TOPIC, (_source_digest(), key), (xxhash.xxh3_128_hexdigest(code), code))
-    return code
+    def compile_and_mark() -> bytes:
+        kernels_ir(report_status)
+        report_status(f"{_COMPILING}: making machine code")
+        _call_in_subprocess("_make_machine_code", report_status)
+        return b""
+
+    cached_code(_marker_key(), compile_and_mark, lambda holder: report_status(f"waiting for {holder}: {_COMPILING}"))
 
 
 def kernels_ir(report_status: Callable[[str], None] = print) -> str:
     """Returns the kernels as LLVM IR. The first call on a machine takes some seconds, and reports its progress."""
-    return cached_code("ir", lambda: _translate_in_subprocess(report_status).encode()).decode()
+
+    def translate() -> bytes:
+        report_status(_COMPILING)
+        ir: str = _call_in_subprocess("_translate", report_status)
+        return ir.encode()
+
+    return cached_code("ir", translate, lambda holder: report_status(f"waiting for {holder}: {_COMPILING}")).decode()
 
 
-def _translate_in_subprocess(report_status: Callable[[str], None]) -> str:
-    """Returns the kernels as LLVM IR, from a child process, so that Numba's memory is not kept."""
-    report_status("compiling the CPU kernels, once for this machine")
+def _marker_key() -> tuple[Any, ...]:
+    """Returns a key that changes whenever `Target.host` would, without loading LLVM."""
+    limits = [os.environ.get(name) for name in ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES")]
+    return ("compiled", cpu_model_name(), sorted(cpu_features()), limits)
+
+
+def _call_in_subprocess(function: str, report_status: Callable[[str], None]) -> Any:
+    """Returns the result of a function of this module, from a child process. Reports any progress that it sends."""
     with TemporaryDirectory(prefix="pipeline-kernels-") as folder:
         log = Path(folder, "log")
-        with SubprocessCall(f"{__name__}:_translate", None, "The kernels' compiler", log, _TRANSLATOR_ENV) as call:
-            while not isinstance(message := call.recv(), str):
-                report_status("compiling the CPU kernels, once for this machine: {} of {}".format(*message))
+        with SubprocessCall(f"{__name__}:{function}", None, "The kernels' compiler", log, _TRANSLATOR_ENV) as call:
+            while isinstance(message := call.recv(), tuple):
+                num_done, total = message
+                report_status(f"{_COMPILING}: {num_done} of {total}")
     return message
 
 
@@ -67,3 +80,10 @@ def _translate(argument: None, connection: Connection) -> str:
     from pipeline.backends.numba.kernels import translate
 
     return translate(lambda num_done, total: connection.send((num_done, total)))
+
+
+def _make_machine_code(argument: None, connection: Connection) -> None:
+    """Loads the kernels, which leaves their object file in the cache."""
+    from pipeline.backends.numba.machine_code import kernel_address
+
+    kernel_address("lead")
