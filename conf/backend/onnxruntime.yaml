@@ -1,2 +1,2 @@
-# ONNX Runtime on the CPU.
+# ONNX Runtime on the CPU, including processors that backend=numba cannot use.
 name: onnxruntime

@@ -132,6 +132,7 @@ class Runner(ABC):
     has_fixed_beam_width = False  # every request must have as many beams as the engine
     starts_ranks = False  # we start one process, and the engine starts its own ranks
     needs_open_mpi = False
+    is_batch_invariant = False  # a sequence's logits never depend on the rest of its step, so speculation is exact
     kv_pool: Callable[[EngineSpec], KvPool] | None = None  # gives the sizes that a paged KV cache can have
     cpu_probe: str | None = None  # the function that times the backend's CPU kernels, as module:name
 
@@ -148,8 +149,17 @@ class Runner(ABC):
     def load(self, plan: Plan, folder: Path, world: World) -> Runtime:
         """Returns this rank's share of the engine in `folder`, ready for requests."""
 
-    def download(self, plan: Plan, report_status: Callable[[str], None]) -> None:  # noqa: B027
-        """Fetches the published files that the ranks will read. The driver calls this before it starts them."""
+    def prepare(  # noqa: B027
+        self, plan: Plan, report_status: Callable[[str], None], report_progress: Callable[[int, int], None]
+    ) -> None:
+        """Fetches or compiles what the ranks will load. The driver calls this before it starts them."""
+
+    def can_preload(self) -> bool:
+        """Returns whether a rank may load an engine before the driver has called `prepare`."""
+        return True
+
+    def prepare_probe(self, report_status: Callable[[str], None]) -> None:  # noqa: B027
+        """Compiles what `cpu_probe` will time, which the probe itself would do unseen."""
 
     def loads_published(self, model: Model) -> bool:
         """Returns whether the backend loads the model's published folder unchanged, with no conversion or build."""
@@ -277,5 +287,8 @@ class Backend(ABC):
         return ()
 
     def is_installed_for(self, sm: int | None) -> bool:
-        """Returns whether `backend=auto` may take this backend for a GPU of this architecture, present or not."""
+        """Returns whether `backend=auto` may take this backend for a GPU of this architecture, present or not.
+
+        A backend for the CPU answers for this machine's processor.
+        """
         return sm is None or sm >= self.gpu.min_sm

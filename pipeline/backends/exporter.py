@@ -40,6 +40,7 @@ class ContainerRequirements(NamedTuple):
     triton_release: str | None = None  # the YY.MM of a Triton server image with the pinned versions, if one is known
     compiles_kernels: bool = False  # loading the engine compiles GPU kernels, which need a cache folder
     needs_c_compiler: bool = False  # the kernel compiler builds its launcher with one
+    dockerfile_steps: str = ""  # instructions to run as root, once this package is installed
 
 
 class StandaloneExport(Protocol):

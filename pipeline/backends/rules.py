@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from pipeline.config import Config
 from pipeline.errors import Fix, Problem
+from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.model import ModelSpec
 from pipeline.system.gpus import survey_gpus
 
@@ -18,6 +19,17 @@ def overflows_float16(model: ModelSpec) -> bool:
 def smallest_window(model: ModelSpec) -> int | None:
     """Returns the smallest sliding window of any layer, in tokens, or None if no layer has one."""
     return min((window for window in model.windows if window), default=None)
+
+
+def cpu_notes(config: Config, engine: EngineSpec) -> list[str]:
+    """Returns notes on the settings that mean less, or nothing, on a backend that has only a CPU."""
+    notes = config.unused_setting_notes("on a CPU", "launch.devices", "hardware.count")
+    if engine.quantization and engine.precision == "fp8":
+        notes.append("A CPU rehearses FP8: it rounds as a GPU would, but holds the weights in float32.")
+    dtype = engine.checkpoint.dtype
+    if dtype != "float32":
+        notes.append(f"On a CPU, weights are stored as {dtype} and computed in float32.")
+    return notes
 
 
 def no_gpu_problem(backend_name: str, cpu_fix: Fix) -> Problem:

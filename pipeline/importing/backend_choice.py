@@ -26,7 +26,7 @@ def choose_backend(settings: SettingValues, set_by: Mapping[str, ScriptStep]) ->
         step = set_by[_KV_CACHE_TOKENS]
         step.differences.append(
             f"{step.given[_KV_CACHE_TOKENS]} sizes a paged KV cache, so the recipe has backend=torch. "
-            "Without a GPU, add hardware=cpu."
+            "Without a GPU, add backend=numba."
         )
 
 

@@ -149,8 +149,9 @@ def _apply_context_length(step: ScriptStep, settings: SettingValues) -> None:
             step.drop_setting(settings, _MAX_BATCH_SIZE, reason)
     elif settings[_MAX_SEQ_LEN] and settings.get(_MAX_BATCH_SIZE) and not has_paged_kv_cache:
         step.differences.append(
-            f"{step} shared one KV cache among its requests, as backend=torch does. With tensorrt or onnxruntime the "
-            f"recipe reserves {_MAX_BATCH_SIZE} × {_MAX_SEQ_LEN} tokens. If that does not fit, add backend=torch."
+            f"{step} shared one KV cache among its requests, as backend=torch and backend=numba do. With tensorrt or "
+            f"onnxruntime the recipe reserves {_MAX_BATCH_SIZE} × {_MAX_SEQ_LEN} tokens. If that does not fit, add "
+            "backend=torch, or backend=numba on a CPU."
         )
 
 

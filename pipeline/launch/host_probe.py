@@ -12,7 +12,7 @@ from importlib import metadata, util
 from pathlib import Path
 
 OPTIONAL_PACKAGES = ("tensorrt", "tensorrt-rtx", "tensorrt-llm")  # a host that runs no such engine can do without
-_PACKAGES = ("llm-engine-pipeline", "mpi4py", "numpy", "onnxruntime", *OPTIONAL_PACKAGES)
+_PACKAGES = ("llm-engine-pipeline", "llvmlite", "mpi4py", "numba", "numpy", "onnxruntime", *OPTIONAL_PACKAGES)
 
 
 def package_versions() -> dict[str, str]:

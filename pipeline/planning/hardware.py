@@ -7,12 +7,14 @@ from pipeline.backends import Backend, auto_backends, default_backend, get_backe
 from pipeline.config import Config
 from pipeline.config.schema import BackendSettings, HardwareSettings
 from pipeline.errors import Fix, Problem, Refused
+from pipeline.evaluation.checks.baseline.baseline_run import find_baseline
 from pipeline.launch.hosts import is_this_machine
 from pipeline.planning.model import ResolvedModel
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.hardware import CPU, Device
 from pipeline.spec.launch import Launch
 from pipeline.spec.plan import Findings
+from pipeline.store.runs import StoredRun
 from pipeline.system.gpus import GpuInfo, survey_gpus
 from pipeline.system.host import host_memory_bytes
 from pipeline.text import GIB, pluralize
@@ -113,7 +115,38 @@ def _choose_backend(config: Config, findings: Findings) -> Backend:
         backend = _backend_for_local_gpu(candidates, config.settings.launch.devices, findings)
         if backend:
             return backend
-    return default_backend(on_gpu=False)
+    return _backend_for_cpu(config, findings)
+
+
+def _backend_for_cpu(config: Config, findings: Findings) -> Backend:
+    """Returns the CPU's preferred backend, or with a note the baseline's, or one that this processor can run.
+
+    Backends round differently, so a gate could otherwise fail merely because a release has changed the default.
+    """
+    candidates = auto_backends(on_gpu=False)
+    usable = prefer_installed(candidates, None)
+    default = usable[0]
+    baseline_name = _backend_of_baseline(config)
+    for backend in usable[1:]:
+        if backend.name == baseline_name:
+            advice = f"To compare the default with the baseline, add backend={default.name}."
+            findings.notes.append(f"Running with backend={backend.name}, as the baseline did. {advice}")
+            return backend
+
+    for problem in candidates[0].missing():
+        findings.notes.append(f"Running with backend={default.name}, since {problem.format_cause()}.")
+    return default
+
+
+def _backend_of_baseline(config: Config) -> str | None:
+    """Returns the name of the backend that evaluate.baseline ran on, or None if there is no readable baseline."""
+    folder = find_baseline(config.settings)
+    if not folder:
+        return None
+    try:
+        return StoredRun(folder).read_plan().engine.backend
+    except Refused:  # the baseline's own check reports that
+        return None
 
 
 def _backend_for_local_gpu(candidates: list[Backend], devices: tuple[int, ...], findings: Findings) -> Backend | None:

@@ -158,17 +158,19 @@ def _not_paged_problem(config: Config, backend: Backend) -> Problem:
     return config.problem(_KEY, cause, *fixes)
 
 
-def _paged_backend_fixes(*, on_gpu: bool) -> Iterator[Fix]:
-    """Yields a fix for each backend whose KV cache our scheduler pages, and that runs on this type of device."""
+def _paged_backend_fixes(*, on_gpu: bool) -> list[Fix]:
+    """Returns a fix for each backend that has our paged KV cache on a GPU, or on this machine's CPU."""
+    device_type = "gpu" if on_gpu else "cpu"
+    fixes: list[Fix] = []
     for backend in all_backends():
-        if not (backend.runner.is_paged and backend.runner.uses_our_scheduler):
+        has_our_paged_cache = backend.runner.is_paged and backend.runner.uses_our_scheduler
+        if not (has_our_paged_cache and device_type in backend.device_types and backend.is_installed_for(None)):
             continue
-        if ("gpu" if on_gpu else "cpu") not in backend.device_types:
-            continue
-        if on_gpu or "gpu" not in backend.device_types:
-            yield {"backend": backend.name}
-        else:  # it would take a GPU if there were one
-            yield {"backend": backend.name, "hardware": CPU}
+        if not on_gpu and "gpu" in backend.device_types:
+            fixes.append({"backend": backend.name, "hardware": CPU})
+        else:
+            fixes.append({"backend": backend.name})
+    return fixes
 
 
 def _too_small_problem(config: Config, engine: EngineSpec, pool: KvPool) -> Problem:

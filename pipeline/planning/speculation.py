@@ -44,7 +44,12 @@ def check_exactness(config: Config, engine: EngineSpec, findings: Findings) -> N
     if config.settings.generation.num_beams > 1:
         # The check below still applies, because a server's client may ask for one beam.
         findings.notes.append("Beam search does not speculate.")
-    if not get_backend(engine.backend).runner.quantizes_activations(engine):
+    runner = get_backend(engine.backend).runner
+    if runner.is_batch_invariant:
+        condition = f"with backend={engine.backend}, whose speculation is always exact"
+        findings.notes += config.unused_setting_notes(condition, "speculate.exact")
+        return
+    if not runner.quantizes_activations(engine):
         return
 
     reason = f"decode and prefill kernels round differently, and {engine.precision} magnifies the difference"

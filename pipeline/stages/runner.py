@@ -260,13 +260,13 @@ def _run_cached_stage(journal: Journal, stage: Stage, make: Callable[[Plan, Obse
 
 
 def _start_ranks(journal: Journal, running: ExitStack, on_loss: Callable[[Failed], None] | None = None) -> Ranks:
-    """Downloads what the backend needs, checks the hosts, and returns the started ranks.
+    """Fetches or compiles what the backend needs, checks the hosts, and returns the started ranks.
 
     They stop when `running` closes. `on_loss` is called if a replica fails and the others go on.
     """
     plan = journal.plan
     report_status = journal.observer.doing
-    get_backend(plan.engine.backend).runner.download(plan, report_status)
+    get_backend(plan.engine.backend).runner.prepare(plan, report_status, journal.observer.progress)
     report_status(f"starting {pluralize(plan.total_ranks, 'rank')}")
     check_hosts(plan.launch, _engine_manifests(plan) | {journal.folder.plan_file: "the record"})
     ranks = running.enter_context(Ranks(plan, journal.folder, on_loss, report_status))

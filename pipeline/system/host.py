@@ -15,6 +15,8 @@ _CGROUP_MEMORY_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memor
 _REPORTED_PACKAGES = (
     "llm-engine-pipeline",
     "numpy",
+    "numba",
+    "llvmlite",
     "onnx",
     "onnxruntime",
     "mpi4py",

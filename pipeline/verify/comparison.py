@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from pipeline.backends import get_backend
 from pipeline.spec.probes import Probe
 from pipeline.spec.record import Completion
 from pipeline.stages.observer import Observer
@@ -115,7 +116,8 @@ class EndpointComparison:
         """
         if all(pair.matches for pair in _answer_pairs(exchanges)):
             return True
-        if self._plan.speculation and not self._recorded.config.settings.speculate.exact:
+        may_be_inexact = self._plan.speculation and not self._recorded.config.settings.speculate.exact
+        if may_be_inexact and not get_backend(self._plan.engine.backend).runner.is_batch_invariant:
             return False
         limits = self._plan.engine.limits
         return is_decode_batch_invariant(

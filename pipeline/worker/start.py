@@ -15,6 +15,7 @@ from pathlib import Path
 
 import msgspec
 
+from pipeline.backends import get_backend
 from pipeline.launch.external_launcher import ignore_termination_signals
 from pipeline.launch.link import KEY_VARIABLE
 from pipeline.launch.preload import PRELOAD_FLAG
@@ -45,14 +46,15 @@ def start_rank(arguments: Sequence[str]) -> None:
 def _preload_and_run(plan_fd: int) -> None:
     """Loads the engine of the plan in a file descriptor, and runs it if the driver then sends a rendezvous.
 
-    If the load failed, this process is replaced by a fresh worker for that run.
+    If the load failed or had to wait for the driver, this process is replaced by a fresh worker for that run.
     """
     _die_with_parent()
     preloaded = None
     with suppress(Exception), os.fdopen(plan_fd, "rb") as plan_file:
         plan = msgspec.json.decode(plan_file.read(), type=Plan)
-        runtime = load_engine(plan, 0, World(plan.engine.parallel))
-        preloaded = PreloadedEngine(runtime, Path("/proc/self/fd/1").read_bytes())
+        if get_backend(plan.engine.backend).runner.can_preload():
+            runtime = load_engine(plan, 0, World(plan.engine.parallel))
+            preloaded = PreloadedEngine(runtime, Path("/proc/self/fd/1").read_bytes())
 
     rendezvous = _accept_rendezvous(sys.stdin.buffer.read())
     if not rendezvous:

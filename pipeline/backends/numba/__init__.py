@@ -4,15 +4,19 @@ Read it in this order: `formats` and `builder` pack the weights; `ops` records t
 which `executor` runs; `tiles` generates the matrix products that the kernels call.
 """
 
+import platform
 from collections.abc import Callable
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from pipeline.backends.base import Backend, BuildContext, Builder, ExecutorRunner
+from pipeline.backends.exporter import ContainerRequirements, Exporter
 from pipeline.backends.numba import formats, memory, speed
+from pipeline.backends.rules import cpu_notes
 from pipeline.config import Config
 from pipeline.config.schema import Settings
+from pipeline.errors import Problem
 from pipeline.runtime.engine_core import LoadContext
 from pipeline.runtime.step import PagedExecutor
 from pipeline.spec.artifacts import EngineSpec
@@ -20,6 +24,15 @@ from pipeline.spec.base import Dtype
 from pipeline.spec.hardware import Device
 from pipeline.spec.model import Shard
 from pipeline.spec.plan import Findings, Memory, Plan
+from pipeline.system import host
+from pipeline.text import join_first
+
+_X86_FEATURES = ("avx2", "fma", "f16c")
+_COMPILE_IN_IMAGE = f"""\
+# The CPU kernels are compiled now. A container on another kind of processor repeats only the last step, in /tmp.
+ENV NUMBA_CACHE_DIR=/opt/cache
+RUN python3 -c "from {__name__}.compiler import compile_kernels; compile_kernels()"
+"""
 
 
 class NumbaBuilder(Builder):
@@ -45,13 +58,27 @@ class NumbaBuilder(Builder):
 class NumbaRunner(ExecutorRunner):
     """Runs the decoder's kernels on a paged KV cache, under our scheduler."""
 
+    is_batch_invariant = True
     kv_pool = staticmethod(memory.kv_pool)
     kv_bytes_per_token = staticmethod(memory.kv_bytes_per_token)
     step_profile = staticmethod(speed.step_profile)
     cpu_probe = f"{__name__}.probe:probe"
 
-    def download(self, plan: Plan, report_status: Callable[[str], None]) -> None:
+    def prepare(
+        self, plan: Plan, report_status: Callable[[str], None], report_progress: Callable[[int, int], None]
+    ) -> None:
         """Compiles the kernels if this machine never has, so that the user sees why the start takes longer."""
+        from pipeline.backends.numba.compiler import compile_kernels
+
+        compile_kernels(report_status, report_progress)
+
+    def can_preload(self) -> bool:
+        """Returns whether the kernels are compiled. A preloading rank is unseen, and may be killed half way."""
+        from pipeline.backends.numba.compiler import is_compiled
+
+        return is_compiled()
+
+    def prepare_probe(self, report_status: Callable[[str], None]) -> None:
         from pipeline.backends.numba.compiler import compile_kernels
 
         compile_kernels(report_status)
@@ -63,11 +90,19 @@ class NumbaRunner(ExecutorRunner):
         return NumbaExecutor(loading)
 
 
+class NumbaExporter(Exporter):
+    """Compiles the kernels into a container's image."""
+
+    def container_requirements(self, plan: Plan) -> ContainerRequirements:
+        return ContainerRequirements({}, dockerfile_steps=_COMPILE_IN_IMAGE)
+
+
 class NumbaBackend(Backend):
     """Describes `backend=numba`."""
 
     builder: Builder = NumbaBuilder()
     runner = NumbaRunner()
+    exporter = NumbaExporter()
     device_types = ("cpu",)
     auto_order = 1
 
@@ -89,8 +124,40 @@ class NumbaBackend(Backend):
     def check_engine(
         self, config: Config, engine: EngineSpec, device: Device, findings: Findings, engine_dir: str | None
     ) -> None:
-        """Adds notes on the settings that mean less, or nothing, on a CPU. It refuses nothing."""
-        findings.notes += config.unused_setting_notes("on a CPU", "launch.devices", "hardware.count")
+        """Adds notes on the settings that mean less on a CPU, and an obstacle if this one cannot run the kernels."""
+        findings.notes += cpu_notes(config, engine)
+        if config.settings.launch.name == "slurm":  # the job plans again, on a node that may have another processor
+            return
+        for problem in self.missing():
+            if engine_dir:  # the engine fixes the backend
+                advice = "Build the model's engine with backend=onnxruntime"
+                findings.add_obstacles("run", Problem(problem.cause, advice=advice, key="backend", value=self.name))
+            else:
+                findings.add_obstacles("run", problem)
+
+    def missing(self, devices: tuple[int, ...] = ()) -> list[Problem]:
+        """Returns a problem if this machine's processor lacks the instructions that the kernels need."""
+        cause = _why_processor_is_unsupported()
+        if not cause:
+            return []
+        return [Problem(cause, [{"backend": "onnxruntime"}], key="backend", value=self.name)]
+
+    def is_installed_for(self, sm: int | None) -> bool:
+        return not self.missing()
+
+
+def _why_processor_is_unsupported() -> str | None:
+    """Returns why the kernels cannot run on this machine's processor, as in "needs ...", or None if they can."""
+    architecture = platform.machine()
+    if architecture == "aarch64":
+        return None
+    if architecture != "x86_64":
+        return f"needs an x86-64 or aarch64 processor, and this one is {architecture}"
+    features = host.cpu_features()
+    lacking = [name.upper() for name in _X86_FEATURES if name not in features]
+    if lacking:
+        return f"needs a processor with AVX2, FMA and F16C, and this one lacks {join_first(lacking)}"
+    return None
 
 
 BACKEND = NumbaBackend()

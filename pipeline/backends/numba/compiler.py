@@ -17,9 +17,13 @@ from pipeline.system.processes import SubprocessCall
 
 __all__ = ["cached_code", "compile_kernels", "is_compiled", "kernels_ir", "recall_code"]
 
-_COMPILING = "compiling the CPU kernels, once for this machine"
+_WAITING = "waiting for {}, which is compiling the CPU kernels"
 # Numba only translates. Optimizing is left until the processor is known.
 _TRANSLATOR_ENV = {"NUMBA_OPT": "0", "NUMBA_DISABLE_JIT": "0", "NUMBA_BOUNDSCHECK": "0", "NUMBA_DEBUGINFO": "0"}
+
+
+def _ignore_progress(num_done: int, total: int) -> None:
+    """Does nothing, for a caller that has no progress bar."""
 
 
 def is_compiled() -> bool:
@@ -27,7 +31,9 @@ def is_compiled() -> bool:
     return recall_code(_marker_key()) is not None
 
 
-def compile_kernels(report_status: Callable[[str], None] = print) -> None:
+def compile_kernels(
+    report_status: Callable[[str], None] = print, report_progress: Callable[[int, int], None] = _ignore_progress
+) -> None:
     """Compiles the kernels for this processor, unless that has been done, and reports its progress.
 
     A rank compiles whatever it finds missing, so this serves only to do the work once and where the user can see it.
@@ -39,23 +45,25 @@ def compile_kernels(report_status: Callable[[str], None] = print) -> None:
         return
 
     def compile_and_mark() -> bytes:
-        kernels_ir(report_status)
-        report_status(f"{_COMPILING}: making machine code")
-        _call_in_subprocess("_make_machine_code", report_status)
+        kernels_ir(report_status, report_progress)
+        report_status("optimizing the CPU kernels for this processor")
+        _call_in_subprocess("_make_machine_code", report_progress)
         return b""
 
-    cached_code(_marker_key(), compile_and_mark, lambda holder: report_status(f"waiting for {holder}: {_COMPILING}"))
+    cached_code(_marker_key(), compile_and_mark, lambda holder: report_status(_WAITING.format(holder)))
 
 
-def kernels_ir(report_status: Callable[[str], None] = print) -> str:
+def kernels_ir(
+    report_status: Callable[[str], None] = print, report_progress: Callable[[int, int], None] = _ignore_progress
+) -> str:
     """Returns the kernels as LLVM IR. The first call on a machine takes some seconds, and reports its progress."""
 
     def translate() -> bytes:
-        report_status(_COMPILING)
-        ir: str = _call_in_subprocess("_translate", report_status)
+        report_status("compiling the CPU kernels, once for this machine")
+        ir: str = _call_in_subprocess("_translate", report_progress)
         return ir.encode()
 
-    return cached_code("ir", translate, lambda holder: report_status(f"waiting for {holder}: {_COMPILING}")).decode()
+    return cached_code("ir", translate, lambda holder: report_status(_WAITING.format(holder))).decode()
 
 
 def _marker_key() -> tuple[Any, ...]:
@@ -64,14 +72,13 @@ def _marker_key() -> tuple[Any, ...]:
     return ("compiled", cpu_model_name(), sorted(cpu_features()), limits)
 
 
-def _call_in_subprocess(function: str, report_status: Callable[[str], None]) -> Any:
+def _call_in_subprocess(function: str, report_progress: Callable[[int, int], None]) -> Any:
     """Returns the result of a function of this module, from a child process. Reports any progress that it sends."""
     with TemporaryDirectory(prefix="pipeline-kernels-") as folder:
         log = Path(folder, "log")
         with SubprocessCall(f"{__name__}:{function}", None, "The kernels' compiler", log, _TRANSLATOR_ENV) as call:
             while isinstance(message := call.recv(), tuple):
-                num_done, total = message
-                report_status(f"{_COMPILING}: {num_done} of {total}")
+                report_progress(*message)
     return message
 
 

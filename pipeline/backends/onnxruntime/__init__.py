@@ -1,4 +1,4 @@
-"""The CPU backend. It takes any model and layout. Weights are stored as declared, and all arithmetic is float32."""
+"""ONNX Runtime on any CPU, with any model and layout. Weights are stored as declared, and arithmetic is float32."""
 
 from importlib.metadata import version
 
@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from pipeline.backends.base import Backend, BuildContext, Builder, ExecutorRunner
 from pipeline.backends.exporter import ContainerRequirements, Exporter
 from pipeline.backends.onnxruntime import formats, memory, speed
+from pipeline.backends.rules import cpu_notes
 from pipeline.config import Config
 from pipeline.config.schema import Settings
 from pipeline.runtime.contiguous.step import SlotExecutor
@@ -85,12 +86,7 @@ class OnnxRuntimeBackend(Backend):
         self, config: Config, engine: EngineSpec, device: Device, findings: Findings, engine_dir: str | None
     ) -> None:
         """Adds notes on the settings that mean less, or nothing, on a CPU. It refuses nothing."""
-        findings.notes += config.unused_setting_notes("on a CPU", "launch.devices", "hardware.count")
-        if engine.quantization and engine.precision == "fp8":
-            findings.notes.append("A CPU rehearses FP8: it rounds as a GPU would, but holds the weights in float32.")
-        dtype = engine.checkpoint.dtype
-        if dtype != "float32":
-            findings.notes.append(f"On a CPU, weights are stored as {dtype} and computed in float32.")
+        findings.notes += cpu_notes(config, engine)
 
 
 BACKEND = OnnxRuntimeBackend()

@@ -3,6 +3,7 @@
 import msgspec
 from msgspec.structs import replace
 
+from pipeline.backends import default_backend
 from pipeline.backends.base import Backend, BuildContext, Builder, ExecutorRunner, GpuSupport
 from pipeline.backends.exporter import ContainerRequirements, Exporter
 from pipeline.backends.rules import no_gpu_problem, no_options_problem
@@ -122,7 +123,7 @@ class TensorRtBackend(Backend):
         if config.settings.backend.options:
             findings.add(no_options_problem(self.name))
         if not engine.target:
-            findings.add(no_gpu_problem(self.name, {"backend": "onnxruntime"}))
+            findings.add(no_gpu_problem(self.name, {"backend": default_backend(on_gpu=False).name}))
             return
 
         findings.notes += memory.step_notes(engine)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from pipeline.backends import rebuild_advice
+from pipeline.backends import default_backend, rebuild_advice
 from pipeline.backends.rules import TENSORRT_MIN_SM, overflows_float16
 from pipeline.backends.tensorrt.formats import FLOAT32_MIN_SM, MIN_SM, STANDARD_BLOCKS, uses_int4_blocks
 from pipeline.backends.tensorrt.library import OLDEST_CUDA, RTX, RTX_SMS, STANDARD, TensorRtLibrary, library_of
@@ -24,7 +24,7 @@ def build_problems(config: Config, engine: EngineSpec, target: Target) -> Iterat
     library = library_of(engine)
     if target.sm < TENSORRT_MIN_SM:
         cause = f"TensorRT needs sm{TENSORRT_MIN_SM} or later, and the GPU is {target}"
-        yield Problem(cause, [{"backend": "onnxruntime"}], limit=TENSORRT_MIN_SM)
+        yield Problem(cause, [{"backend": default_backend(on_gpu=False).name}], limit=TENSORRT_MIN_SM)
     elif library is RTX and target.sm not in RTX_SMS:
         yield Problem(f"{library.title} cannot build for {target}", [_USE_STANDARD])
 

@@ -1,5 +1,6 @@
 """What `backend=torch` needs of a machine: a recent GPU, and PyTorch and Triton to match it."""
 
+from pipeline.backends import default_backend
 from pipeline.backends.rules import TENSORRT_MIN_SM
 from pipeline.config import Config
 from pipeline.errors import Fix, Problem
@@ -28,7 +29,7 @@ def old_gpu_problem(config: Config, gpu: Target) -> Problem:
     else:
         if gpu.sm >= TENSORRT_MIN_SM:
             fixes.append({"backend": "tensorrt"})
-        fixes.append({"backend": "onnxruntime", "hardware": CPU})
+        fixes.append({"backend": default_backend(on_gpu=False).name, "hardware": CPU})
     return Problem(old_gpu_cause(gpu), fixes, "Use a newer GPU", key="backend", value="torch", limit=MIN_SM)
 
 

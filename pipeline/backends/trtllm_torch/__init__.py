@@ -46,7 +46,10 @@ class LlmApiRunner(TrtllmRunner):
         options = TrtllmOptions(quant_algo=model.scheme.algo if model.scheme else None, outlined=model.outlined)
         return dict(msgspec.to_builtins(options))
 
-    def download(self, plan: Plan, report_status: Callable[[str], None]) -> None:
+    def prepare(
+        self, plan: Plan, report_status: Callable[[str], None], report_progress: Callable[[int, int], None]
+    ) -> None:
+        """Downloads the published model, unless only its preset's shape is used."""
         if not uses_preset_shape(settings_of(plan)):
             fetch_model(plan, report_status)
 

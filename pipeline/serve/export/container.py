@@ -35,7 +35,7 @@ _DOCKERFILE_TEMPLATE = """\
 # Packages come first, so that a new engine reuses their layer.
 COPY {requirements} {wheel} /opt/install/
 RUN python3 -m pip install --no-cache-dir {requirements_flag} /opt/install/{requirements} "/opt/install/{wheel}{extras}"
-{triton}
+{triton}{backend_steps}
 COPY --chown={user}:{user} . /app
 WORKDIR /app
 USER {user}:{user}
@@ -153,6 +153,7 @@ def write_dockerfile(
         requirements_flag="--constraint" if requirements.image else "--requirement",
         extras=f"[{','.join(_package_extras(plan, settings, requirements))}]",
         triton=_INSTALL_TRITON if needs_private_triton else "",
+        backend_steps=requirements.dockerfile_steps,
         user=NOBODY_UID,
         ports=" ".join(map(str, ports.values())),
         command=json.dumps(command),  # CMD and not ENTRYPOINT, because NVIDIA's images set up their libraries in theirs

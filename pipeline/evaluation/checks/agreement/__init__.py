@@ -97,7 +97,7 @@ class AgreementCheck(Check):
         config = planning.config
         settings = planning.settings
         if not _can_round_reference(planning.engine) and settings.max_rounded_kl is not None:
-            planning.note_unused("without int8 or int4 on torch, tensorrt or onnxruntime", "max_rounded_kl")
+            planning.note_unused("without int8 or int4 on numba, onnxruntime, tensorrt or torch", "max_rounded_kl")
 
         stated = _stated_thresholds(settings)
         stated_bounds = [name for name, bound in stated.items() if bound is not None]
