@@ -89,7 +89,7 @@ def test_what_was_auto_is_pinned_but_for_the_machines_part(cli, llama):
     tiny.edit_json(latest() / "request.json", settings=request["settings"] | elsewhere)
     values = compose_from_record(latest())[0].values
     pinned = [values[key] for key in ("backend.name", "dtype.compute", "limits.max_batch_size", "launch.threads")]
-    assert pinned == ["onnxruntime", "float32", 2, "auto"]
+    assert pinned == ["numba", "float32", 2, "auto"]
 
 
 def test_a_given_engine_replays_without_its_model(cli, own_llama):

@@ -63,8 +63,8 @@ def test_every_gpu_preset_plans(llama, preset):
 @pytest.mark.parametrize(
     ("words", "expected"),
     [
-        ("backend=tensorrt", {"key": "backend", "fixes": [{"backend": "onnxruntime"}]}),
-        ("hardware=l4", {"key": "backend", "fixes": [{"backend": "onnxruntime", "hardware": "cpu"}]}),
+        ("backend=tensorrt", {"key": "backend", "fixes": [{"backend": "numba"}]}),
+        ("hardware=l4", {"key": "backend", "fixes": [{"backend": "numba", "hardware": "cpu"}]}),
         ("plan hardware=l4 hardware.count=1 parallel=tp2", {"value": 2, "limit": 1, "fixes": [{"hardware.count": 2}]}),
         ("plan hardware=l4 backend=onnxruntime", {"key": "backend", "fixes": [{"hardware": "auto"}]}),
         ("plan hardware=cpu backend=tensorrt", {"key": "backend", "fixes": [{"hardware": "auto"}]}),
@@ -104,7 +104,7 @@ def test_a_refusal_without_a_gpu_names_what_is_lacking(machine, refused, llama, 
         (["l4", "l4"], {}, "parallel=tp2 launch.devices=[0,2]", {"key": "launch.devices", "limit": 1}),
         (["l4", "l4"], {"nccl": None}, "parallel=tp2", {"key": "parallel.tp", "value": 2}),
         (["l4"], {}, "hardware=a100_80gb backend.library=tensorrt", {"fixes": [{"backend.library": "rtx"}]}),
-        (["v100"], {}, "", {"limit": 75, "fixes": [{"backend": "onnxruntime"}]}),
+        (["v100"], {}, "", {"limit": 75, "fixes": [{"backend": "numba"}]}),
     ],
 )
 def test_refusals_of_this_machine(machine, refused, llama, gpus, quirks, words, expected):
@@ -147,7 +147,7 @@ def test_cuda_visible_devices_is_read_as_cuda_reads_it(machine, llama, monkeypat
 def test_a_gpu_that_cannot_be_used_is_called_out(machine, llama, gpus, quirks, cause):
     machine(*gpus, **quirks).with_torch(cuda=None)
     plan = pipeline.plan([llama.override])
-    assert plan.engine.backend == "onnxruntime"
+    assert plan.engine.backend == "numba"
     assert cause in plan.notes[0]
 
 

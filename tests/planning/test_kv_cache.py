@@ -92,12 +92,17 @@ def test_each_beam_needs_a_block_more():
     assert problem_of(*words, f"{KEY}=256").limit == 2 * (128 + 16)
 
 
-@pytest.mark.parametrize("where", [["backend=onnxruntime"], ["backend=tensorrt", "hardware=l4"]])
-def test_a_contiguous_cache_refuses_it(llama, where):
+@pytest.mark.parametrize(
+    ("where", "backends"),
+    [(["backend=onnxruntime"], ["numba", "torch"]), (["backend=tensorrt", "hardware=l4"], ["torch"])],
+)
+def test_a_contiguous_cache_refuses_it(llama, where, backends):
     words = [llama.override, *where, f"{KEY}=4096"]
     automatic, *paged = (pipeline.plan([*words, *overrides(fix)]) for fix in problem_of(*words).fixes)
     assert automatic.kv_cache_tokens is None
-    assert {(plan.kv_cache_tokens, plan.device.is_gpu) for plan in paged} == {(4096, automatic.device.is_gpu)}
+    assert [plan.engine.backend for plan in paged] == backends
+    for plan in paged:
+        assert (plan.kv_cache_tokens, plan.device.is_gpu) == (4096, automatic.device.is_gpu)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

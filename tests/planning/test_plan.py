@@ -45,7 +45,7 @@ def test_planning_imports_no_heavy_library(llama):
     script = "import sys, pipeline; pipeline.plan(sys.argv[1:]); print(*sys.modules)"
     loaded = set(command(llama.override, "parallel=tp2", executable=(sys.executable, "-c", script)).out.split())
     assert "tokenizers" in loaded
-    assert not loaded & {"torch", "transformers", "onnx", "onnxruntime", "mpi4py", "ml_dtypes"}
+    assert not loaded & {"torch", "transformers", "onnx", "onnxruntime", "numba", "llvmlite", "mpi4py", "ml_dtypes"}
 
 
 @pytest.mark.parametrize(("tokens", "seq_len"), [(5, 2048), (1984, 2048), (1985, 4096), (5000, 8192), (9000, 10_000)])

@@ -245,7 +245,13 @@ def test_another_tools_engine_is_no_draft(refused, llama):
 
 
 @pytest.mark.parametrize(
-    "words", ["dtype=int8", "dtype=int4 generation.num_beams=2", "dtype=fp8", "dtype=fp8 hardware=l4"]
+    "words",
+    [
+        "backend=onnxruntime dtype=int8",
+        "backend=onnxruntime dtype=int4 generation.num_beams=2",
+        "backend=onnxruntime dtype=fp8",
+        "dtype=fp8 hardware=l4",
+    ],
 )
 def test_an_engine_whose_tokens_it_would_change_speculates_only_when_told_to(refused, llama, words):
     asked = [llama.override, "speculate=ngram", *words.split()]
@@ -259,7 +265,8 @@ def test_an_engine_whose_tokens_it_would_change_speculates_only_when_told_to(ref
 @pytest.mark.long
 def test_a_run_that_gave_up_exactness_guesses_and_its_record_keeps_that_choice(cli, llama):
     words = ["prompts.text=one two one two one two", "generation.max_new_tokens=100", "generation.ignore_eos=true"]
-    ran = cli("run", llama.override, *words, "dtype=int8", "speculate=ngram", "speculate.exact=false")
+    inexact = ["backend=onnxruntime", "dtype=int8", "speculate=ngram", "speculate.exact=false"]
+    ran = cli("run", llama.override, *words, *inexact)
     assert ran.result["metrics"]["guessed_tokens"] > 0
     assert "may differ" in " ".join(cli("replay", "outputs/latest").out.split())
 

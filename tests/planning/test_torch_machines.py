@@ -31,15 +31,15 @@ def without_rtx(monkeypatch):
         ("h100", TENSORRT, "13.0", "tensorrt"),
         ("h100", None, "13.0", "torch"),  # TensorRT-RTX has no target for it
         ("l4", None, "13.0", "tensorrt"),
-        ("h100", None, None, "onnxruntime"),
-        ("v100", None, "12.6", "onnxruntime"),
+        ("h100", None, None, "numba"),
+        ("v100", None, "12.6", "numba"),
     ],
 )
 def test_auto_takes_tensorrt_where_it_is_installed_and_else_torch(machine, llama, gpu, tensorrt, cuda, chosen):
     machine(gpu, tensorrt=tensorrt).with_torch(cuda=cuda)
     plan = pipeline.plan([llama.override, "evaluate=none"])
-    assert (plan.engine.backend, plan.device.is_gpu) == (chosen, chosen != "onnxruntime")
-    assert any(note.startswith("Running on the CPU") for note in plan.notes) == (chosen == "onnxruntime")
+    assert (plan.engine.backend, plan.device.is_gpu) == (chosen, chosen != "numba")
+    assert any(note.startswith("Running on the CPU") for note in plan.notes) == (chosen == "numba")
 
 
 def test_a_tensorrt_that_cannot_run_is_passed_over_with_a_note(machine, llama):
@@ -67,8 +67,8 @@ def test_a_named_gpu_on_a_machine_without_tensorrt(machine, without_rtx, llama, 
     ("gpus", "words", "key", "fixes"),
     [
         ([], ["hardware=l4"], "backend", [{"hardware": "cpu"}]),
-        (["t4"], [], "backend", [{"backend": "tensorrt"}, {"backend": "onnxruntime", "hardware": "cpu"}]),
-        (["v100"], [], "backend", [{"backend": "onnxruntime", "hardware": "cpu"}]),
+        (["t4"], [], "backend", [{"backend": "tensorrt"}, {"backend": "numba", "hardware": "cpu"}]),
+        (["v100"], [], "backend", [{"backend": "numba", "hardware": "cpu"}]),
         (["l4"], ["hardware=h100"], None, [{"hardware": "auto"}]),
         (
             ["l4"],
@@ -160,8 +160,8 @@ def test_planning_imports_no_torch(machine, llama):
         (["v100", "l4"], TENSORRT, "13.0", "tensorrt"),
         (["l4", "h100"], None, "13.0", "torch"),  # TensorRT-RTX has a target for the first alone
         (["b200", "h100"], None, "12.6", "torch"),
-        (["h100", "b200"], None, "12.6", "onnxruntime"),
-        (["h100", "v100"], None, "13.0", "onnxruntime"),
+        (["h100", "b200"], None, "12.6", "numba"),
+        (["h100", "v100"], None, "13.0", "numba"),
     ],
 )
 def test_auto_goes_by_the_gpu_that_launch_devices_names(machine, llama, gpus, tensorrt, cuda, chosen):

@@ -112,8 +112,8 @@ def test_a_large_file_changed_in_place_with_its_time_put_back(tmp_path, monkeypa
 
 def test_a_build_that_dies_is_never_reused(llama):
     script = (
-        "import os, sys, pipeline, pipeline.backends.onnxruntime.builder as builder;"
-        "builder.cut_at_all_reduces = lambda *_: os._exit(9); pipeline.run(sys.argv[1:])"
+        "import os, sys, pipeline, pipeline.backends.numba.builder as builder;"
+        "builder._RankWriter.write = lambda *_: os._exit(9); pipeline.run(sys.argv[1:])"
     )
     assert subprocess.run([sys.executable, "-c", script, llama.override]).returncode == 9
     assert list(Path("outputs/cache").rglob("weights.bin"))
