@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from pipeline.backends import get_backend
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.identity import EngineIdentity
 from pipeline.spec.plan import Plan
@@ -56,6 +57,8 @@ def engine_identity_on(plan: Plan, cpu: str, installed: Mapping[str, str], gpu_b
         # An engine may be loaded by a later library than the one that built it.
         version = installed.get(name.replace("_", "-"), built_with)
         runtime[f"{name} version"] = version if version == built_with else f"{version} (built with {built_with})"
+    for name in get_backend(engine.backend).runner.kernel_packages:
+        runtime[f"{name} version"] = installed.get(name)
     key = plan.stages["build"].key
     return EngineIdentity(
         key=key,

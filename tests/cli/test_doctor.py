@@ -68,9 +68,10 @@ def test_every_layout_runs_on_the_cpu_without_torch_or_the_users_presets(monkeyp
     (report,) = Path("outputs/doctor").glob("*/*")
     assert shown.endswith(f"Report: {report}\n")
     rows = [line.split(maxsplit=3) for line in report.read_text().partition("CPU engine\n")[2].splitlines()]
-    assert [row[:3] for row in rows[:4]] == [["numba", name, "passed"] for name in trials.LAYOUTS]
-    assert {row[2] for row in rows[4:]} == {"skipped"}
-    reasons = {row[0]: row[3] for row in rows[4:]}
+    on_cpu = [[backend, layout, "passed"] for backend in ("numba", "onnxruntime") for layout in trials.LAYOUTS]
+    assert [row[:3] for row in rows[:8]] == on_cpu
+    assert {row[2] for row in rows[8:]} == {"skipped"}
+    reasons = {row[0]: row[3] for row in rows[8:]}
     assert "2.6.0" in reasons.pop("torch")
     assert {reason[:22] for reason in reasons.values()} == {"It runs only on a GPU."}
 

@@ -61,6 +61,14 @@ def test_answers_are_those_without_it(llama, small, plain, mode, layout):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(("mode", "layout"), [("ngram", "tp1"), ("self", "tp2"), ("draft", "pp2")])
+def test_onnxruntime_answers_as_without_it_too(llama, small, plain, mode, layout):
+    words = [llama.override, "backend=onnxruntime", f"parallel={layout}"]
+    draft = [f"speculate.model={small.path}"] if mode == "draft" else []
+    assert answers(*words, f"speculate={mode}", *draft) == plain
+
+
+@pytest.mark.long
 @pytest.mark.parametrize(("mode", "layout"), [("self", "tp2"), ("self", "pp2"), ("draft", "tp2")])
 def test_tensorrt_speculates_too(machine, cli, llama, mode, layout):
     machine("l4", "l4")

@@ -79,7 +79,7 @@ def test_a_run_of_another_dtype_fails_and_says_which(cli, model, served):
 def test_one_changed_token_fails_the_same_engine_but_not_one_on_another_device(cli, served):
     run, server = with_one_token_changed(served[0]), served[1]
     assert verified(cli, run, server.root, code=3)[0]["answers"] == "differs"
-    for name in ("device", "onnxruntime version"):
+    for name in ("device", "llvmlite version"):
         with relayed(server, stating("runtime", **{name: "another"})) as url:
             assert f"{name}: another there" in finding(verified(cli, run, url)[2], "engine")["text"]
 

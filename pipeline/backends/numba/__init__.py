@@ -59,6 +59,7 @@ class NumbaRunner(ExecutorRunner):
     """Runs the decoder's kernels on a paged KV cache, under our scheduler."""
 
     is_batch_invariant = True
+    kernel_packages = ("llm-engine-pipeline", "numba", "llvmlite")
     kv_pool = staticmethod(memory.kv_pool)
     kv_bytes_per_token = staticmethod(memory.kv_bytes_per_token)
     step_profile = staticmethod(speed.step_profile)
