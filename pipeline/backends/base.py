@@ -159,8 +159,8 @@ class Runner(ABC):
         """Returns whether a rank may load an engine before the driver has called `prepare`."""
         return True
 
-    def prepare_probe(self, report_status: Callable[[str], None]) -> None:  # noqa: B027
-        """Compiles what `cpu_probe` will time, which the probe itself would do unseen."""
+    def prepare_probe(self) -> None:  # noqa: B027
+        """Compiles what `cpu_probe` will time, and logs that. The probe itself would do it unseen."""
 
     def loads_published(self, model: Model) -> bool:
         """Returns whether the backend loads the model's published folder unchanged, with no conversion or build."""

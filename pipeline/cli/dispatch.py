@@ -30,7 +30,12 @@ def dispatch(argv: Sequence[str]) -> int:
     gc.set_threshold(_GC_THRESHOLD)
     atexit.register(gc.freeze)  # no garbage is worth collecting on the way out
     try:
-        with elect_driver(), printing_logs("pipeline.tracking"), printing_logs("pipeline.serve"):
+        with (
+            elect_driver(),
+            printing_logs("pipeline.tracking"),
+            printing_logs("pipeline.serve"),
+            printing_logs("pipeline.backends"),
+        ):
             return _run_command(argv)
     except Refused as refusal:
         print_error(mask_typed_secrets(str(refusal), argv))

@@ -64,6 +64,13 @@ def test_another_processor_repeats_only_the_last_step(compiler_calls, monkeypatc
     assert compiler_calls == ["_translate", "_make_machine_code", "_make_machine_code"]
 
 
+def test_compiling_for_a_probe_is_logged(compiler_calls, caplog):
+    with caplog.at_level("INFO"):
+        get_backend("numba").runner.prepare_probe()
+    assert COMPILING in caplog.text
+    assert compiler.is_compiled()
+
+
 def test_a_second_caller_waits_for_the_first():
     is_making = threading.Event()
     is_waiting = threading.Event()

@@ -4,6 +4,7 @@ Read it in this order: `formats` and `builder` pack the weights; `ops` records t
 which `executor` runs; `tiles` generates the matrix products that the kernels call.
 """
 
+import logging
 import platform
 from collections.abc import Callable
 from pathlib import Path
@@ -79,10 +80,10 @@ class NumbaRunner(ExecutorRunner):
 
         return is_compiled()
 
-    def prepare_probe(self, report_status: Callable[[str], None]) -> None:
+    def prepare_probe(self) -> None:
         from pipeline.backends.numba.compiler import compile_kernels
 
-        compile_kernels(report_status)
+        compile_kernels(logging.getLogger(__name__).info)  # planning has no observer
 
     def open_executor(self, loading: LoadContext) -> PagedExecutor:
         """Returns the executor for one rank, with its weights mapped and its kernels loaded."""
