@@ -73,7 +73,7 @@ def test_an_imported_recipe_runs_on_the_ranks_and_beams_that_the_script_got_wron
         "trtllm-build --max_batch_size 2",
         "python run.py --max_output_len 3 --num_beams 2 --input_text Hello",
     )
-    cli("run", "recipe=recipe.yaml", "backend=onnxruntime")
+    cli("run", "recipe=recipe.yaml", "backend=numba")
     by_import = Path("outputs/latest/generations.jsonl").read_text()
     typed = ("generation.num_beams=2", "generation.max_new_tokens=3", "prompts.text=Hello", "prompts.chat=false")
     again = cli("run", llama.override, "parallel=tp2", "dtype=float32", "limits.max_batch_size=2", *typed)
