@@ -18,11 +18,11 @@ from pipeline.backends.numba.kernels.vectors import (
     to_bits,
 )
 from pipeline.backends.numba.sizes import LANES, PANEL_WIDTH, QUANTIZED_BLOCK_EXTRA_BYTES
-from pipeline.quant import FP8_MAX
 
 _PREFETCH_BYTES = 2048  # far enough ahead to hide the memory's latency
 _MAX_LEVEL = 127
 _MIN_PEAK = 1e-30  # so that a row of zeros has a scale
+_FP8_PEAK = 256.0  # what a row's largest channel is scaled to, as in the ONNX graphs
 _FP8_MIN_NORMAL = 2.0**-6
 _FP8_ROUNDER = 1.5 * 2**20  # FP8 has 3 of float32's 23 bits after the point
 _EXPONENT_BITS = 0x7F800000
@@ -97,7 +97,7 @@ def round_to_fp8(args: RoundToFp8Args, row: int, thread: int) -> None:
     width = args.out.width
     x = row_of(args.x, row)
     out = row_of(args.out, row)
-    row_scale = _peak(x, width) / FP8_MAX
+    row_scale = _peak(x, width) / _FP8_PEAK
     for i in range(0, width, LANES):
         scaled = load(x + i, width - i) / row_scale
         rounder = maximum(from_bits(to_bits(scaled) & _EXPONENT_BITS), _FP8_MIN_NORMAL) * _FP8_ROUNDER
