@@ -81,7 +81,7 @@ class PagedAttention:
         self._slopes = np.zeros(len(shard.heads), np.float32)
         if model.positions == "alibi":
             self._slopes = alibi_slopes(model.num_heads)[shard.heads.start : shard.heads.stop]
-        self._max_window = limits.max_seq_len
+        self._max_seq_len = limits.max_seq_len
 
     @cached_property
     def _plan(self) -> arguments.PlanAttentionArgs:
@@ -95,7 +95,13 @@ class PagedAttention:
         return positions
 
     def set_step(self, step: PagedStep) -> None:
-        """Copies a step's sequences to where the kernels read them."""
+        """Copies a step's sequences to where the kernels read them. Raises IndexError if they do not fit."""
+        # The kernels check no index. numpy checks the sizes of the arrays as they are copied.
+        if step.seq_lens.max() > self._max_seq_len:
+            raise IndexError(f"a step has a sequence of more than the engine's {self._max_seq_len} tokens")
+        if step.block_tables.min() < 0 or step.block_tables.max() >= len(self._cache.array):
+            raise IndexError(f"a step names a block that is not among the KV cache's {len(self._cache.array)}")
+
         plan = self._plan
         num_seqs = len(step.seq_lens)
         block_tables = step.block_tables[:, : plan.table_width]
@@ -134,7 +140,7 @@ class PagedAttention:
             zeros=self._zeros,
             scale=float(how.scale),
             cap=float(self._model.score_cap or 0),
-            window=how.window or self._max_window,
+            window=how.window or self._max_seq_len,
             slopes=self._slopes,
         )
         merge = arguments.MergePartialsArgs(buffers, out.rows, sinks, sinks is not None)
