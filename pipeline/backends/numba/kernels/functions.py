@@ -8,7 +8,7 @@ from pipeline.backends.numba.kernels.vectors import Vector, fma, from_bits, maxi
 # Adding this to a float of magnitude below 2**22 rounds it to an integer, which is then in the sum's low bits.
 ROUNDER = 1.5 * 2**23
 _MIN_EXPONENT = -87.0  # a lower one would give a subnormal, on which some processors are very slow
-_MAX_EXPONENT = 87.0
+_MAX_EXPONENT = 89.0  # this gives a power of two that is infinite
 _LOG2_E = math.log2(math.e)
 # The logarithm of 2, as a part whose small multiples are exact in float32, and the rest.
 _LN2_HIGH = 0.693359375
@@ -25,7 +25,7 @@ def magnitude_bits(x: Vector) -> Vector:
 
 @jit
 def exp(x: Vector) -> Vector:
-    """Returns e ** x, or 0 where that is too small for a normal float32. It stops growing just short of overflow."""
+    """Returns e ** x, or 0 where that is too small for a normal float32. It is infinite from about 88.4 on."""
     clamped = minimum(_MAX_EXPONENT, maximum(_MIN_EXPONENT, x))
     # e ** x = 2 ** n * e ** r, where r is small enough for a short Taylor series.
     rounded = fma(clamped, _LOG2_E, ROUNDER)
