@@ -41,6 +41,8 @@ def choose_dot_product(target: Target, bits: int) -> DotProduct:
         return DotProduct(_vpdpbusd, max_lanes=16, takes_signed_levels=False)
     if target.has("avxvnni"):
         return DotProduct(_vpdpbusd, max_lanes=8, takes_signed_levels=False)
+    if not target.has("avx2"):
+        return DotProduct(_widening_multiply, max_lanes=4, takes_signed_levels=True)
     if bits == 4:
         return DotProduct(_pmaddubsw, max_lanes=8, takes_signed_levels=False)
     return DotProduct(_pmaddubsw_with_signs, max_lanes=8, takes_signed_levels=True)
@@ -67,7 +69,7 @@ def _sdot(builder: Emitter, sums: ir.Value, levels: ir.Value, x: ir.Value) -> ir
 
 
 def _widening_multiply(builder: Emitter, sums: ir.Value, levels: ir.Value, x: ir.Value) -> ir.Value:
-    """Uses no special instruction, for Arm processors from before `sdot`."""
+    """Uses no special instruction, for processors from before `sdot` or AVX2."""
     wide_type = ir.VectorType(I32, x.type.count)
     products = builder.mul(builder.sext(levels, wide_type), builder.sext(x, wide_type))
     for byte in range(4):

@@ -91,6 +91,7 @@ class _Tile:
         self._shape = shape
         self._first_row = first_row
         self._dot = choose_dot_product(target, weight_format.bits)
+        self._converts_float16 = target.is_arm or target.has("f16c")
         self._floats = ir.VectorType(F32, shape.lanes)
         self._ints = ir.VectorType(I32, shape.lanes)
         self._num_passes = LANES // shape.lanes
@@ -170,8 +171,22 @@ class _Tile:
             return [builder.bitcast(half, self._floats) for half in halves]
         if dtype == "float16":
             narrow_type = ir.VectorType(F16, self._shape.lanes)
-            return [builder.fpext(builder.read(narrow_type, half), self._floats) for half in self._halves(pointer, 2)]
+            return [self._widen_float16(builder.read(narrow_type, half)) for half in self._halves(pointer, 2)]
         return [builder.read(self._floats, half) for half in self._halves(pointer, _WORD_BYTES)]
+
+    def _widen_float16(self, narrow: ir.Value) -> ir.Value:
+        """Returns a vector of float16 as float32."""
+        builder = self._builder
+        if self._converts_float16:
+            return builder.fpext(narrow, self._floats)
+        # LLVM would call a function that the C library lacks. So the bits are moved, and the exponent's bias corrected.
+        words = builder.sext(builder.bitcast(narrow, ir.VectorType(I16, self._shape.lanes)), self._ints)
+        moved = builder.and_(builder.shl(words, filled(self._ints, 13)), filled(self._ints, ~0x70000000))
+        finite = builder.fmul(builder.bitcast(moved, self._floats), filled(self._floats, 2.0**112))
+        not_finite = builder.bitcast(builder.or_(moved, filled(self._ints, 0x70000000)), self._floats)
+        exponent_mask = filled(self._ints, 0x7C00)
+        is_finite = builder.icmp_signed("!=", builder.and_(words, exponent_mask), exponent_mask)
+        return builder.select(is_finite, finite, not_finite)
 
     def _read_levels(self, pointer: ir.Value) -> list[ir.Value]:
         """Returns the levels of four inputs, as a byte each, less `_level_shift`."""
