@@ -8,6 +8,7 @@ from tests import tiny
 from tests.tiny import FAMILIES, PROMPTS, VOCAB
 
 LONG = np.random.default_rng(0).integers(4, VOCAB - 9, 300).tolist()  # more than one chunk of prefill
+CPU_BACKENDS = ["numba", "onnxruntime"]
 
 
 def assert_matches(model, *overrides, beams=2):
@@ -30,17 +31,19 @@ def assert_matches(model, *overrides, beams=2):
 
 @pytest.mark.parametrize("layout", ["tp1", "tp2pp2"])
 @pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.sample("-tp1|llama-")
-def test_family_matches_its_reference(family, name, layout):
-    engine = assert_matches(family(name), f"parallel={layout}")
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+@pytest.mark.sample("numba.*(-tp1|llama-)|onnxruntime-llama-tp1")
+def test_family_matches_its_reference(family, name, layout, backend):
+    engine = assert_matches(family(name), f"backend={backend}", f"parallel={layout}")
     assert engine.world_size == {"tp1": 1, "tp2pp2": 4}[layout]
 
 
 @pytest.mark.parametrize("layout", ["tp2", "pp2"])
 @pytest.mark.parametrize("name", ["llama", "llama_tied", "gpt2"])
-@pytest.mark.sample("llama-")
-def test_two_ranks(family, name, layout):
-    assert_matches(family(name), f"parallel={layout}")
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+@pytest.mark.sample("numba-llama-")
+def test_two_ranks(family, name, layout, backend):
+    assert_matches(family(name), f"backend={backend}", f"parallel={layout}")
 
 
 @pytest.mark.parametrize(
@@ -53,16 +56,18 @@ def test_two_ranks(family, name, layout):
         ("baichuan1_13b", "parallel.tp=4"),
     ],
 )
-@pytest.mark.sample("llama.*tp=3")
-def test_layouts_that_do_not_divide_evenly(family, name, override):
-    assert_matches(family(name), override)
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+@pytest.mark.sample("numba-llama.*tp=3")
+def test_layouts_that_do_not_divide_evenly(family, name, override, backend):
+    assert_matches(family(name), f"backend={backend}", override)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(4, 1), (9, 3)])
 @pytest.mark.long
-def test_kv_heads_that_two_ranks_cannot_share_out(tmp_path, heads, kv_heads):
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_kv_heads_that_two_ranks_cannot_share_out(tmp_path, heads, kv_heads, backend):
     shape = {"hidden_size": 16 * heads, "num_attention_heads": heads, "num_key_value_heads": kv_heads}
-    assert_matches(tiny.native(tmp_path, "llama", **shape), "parallel=tp2")
+    assert_matches(tiny.native(tmp_path, "llama", **shape), f"backend={backend}", "parallel=tp2")
 
 
 @pytest.mark.parametrize(
@@ -76,8 +81,9 @@ def test_kv_heads_that_two_ranks_cannot_share_out(tmp_path, heads, kv_heads):
     ],
 )
 @pytest.mark.long
-def test_head_sizes_that_the_fused_operator_refuses(tmp_path, make):
-    assert_matches(make(tmp_path))
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_head_sizes_that_fill_no_vector_or_that_a_fused_operator_refuses(tmp_path, make, backend):
+    assert_matches(make(tmp_path), f"backend={backend}")
 
 
 @pytest.mark.parametrize(
@@ -88,8 +94,9 @@ def test_head_sizes_that_the_fused_operator_refuses(tmp_path, make):
     ],
 )
 @pytest.mark.long
-def test_gpt2_fields_that_change_the_arithmetic(tmp_path, changes):
-    assert_matches(tiny.native(tmp_path, "gpt2", **changes), "parallel=pp2")
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_gpt2_fields_that_change_the_arithmetic(tmp_path, changes, backend):
+    assert_matches(tiny.native(tmp_path, "gpt2", **changes), f"backend={backend}", "parallel=pp2")
 
 
 SCALINGS = [
@@ -125,9 +132,11 @@ def test_yarns_attn_factor_is_not_read_and_the_plan_says_so(tmp_path):
 
 
 @pytest.mark.parametrize("scaling", SCALINGS, ids=lambda scaling: scaling["rope_type"])
-def test_rope_scaling_in_both_generations_of_config(tmp_path, scaling):
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+@pytest.mark.sample("numba")
+def test_rope_scaling_in_both_generations_of_config(tmp_path, scaling, backend):
     model = tiny.native(tmp_path, "llama", rope_parameters=scaling | {"rope_theta": 5000.0})
-    newer = assert_matches(model).plan.engine.model
+    newer = assert_matches(model, f"backend={backend}").plan.engine.model
 
     older = {("type" if key == "rope_type" else key): value for key, value in scaling.items()}
     tiny.edit_json(model.path / "config.json", rope_parameters=None, rope_scaling=older, rope_theta=5000)
@@ -135,5 +144,6 @@ def test_rope_scaling_in_both_generations_of_config(tmp_path, scaling):
 
 
 @pytest.mark.long
-def test_two_threads_a_rank_share_one_pool(llama):
-    assert_matches(llama, "parallel=tp2", "launch.threads=2")
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_two_threads_a_rank_share_one_pool(llama, backend):
+    assert_matches(llama, f"backend={backend}", "parallel=tp2", "launch.threads=2")

@@ -16,7 +16,7 @@ BESIDE_TRTLLM = (PINNED, "huggingface-hub<1", "tokenizers<0.23")
 AGAIN = [
     "tests/models/test_checkpoint.py",
     *(
-        f"tests/models/test_families.py::test_family_matches_its_reference[{name}-tp1]"
+        f"tests/models/test_families.py::test_family_matches_its_reference[numba-{name}-tp1]"
         for name in ("llama", "mistral", "qwen2", "qwen3", "gpt2", "baichuan2_13b", "chatglm2")
     ),
 ]

@@ -12,7 +12,7 @@ import pipeline
 from pipeline.models.sizes import model_sizes
 from pipeline.spec.model import Rope
 from tests import tiny
-from tests.models.test_families import LONG, assert_matches
+from tests.models.test_families import CPU_BACKENDS, LONG, assert_matches
 from tests.tiny import VARIED
 
 PAIRS = 8  # in a tiny model's head
@@ -59,31 +59,35 @@ def configured(family, tmp_path, name, **changes):
 
 
 @pytest.mark.parametrize("name", VARIED)
-@pytest.mark.sample("gemma3$|mixtral")
-def test_family_matches_its_reference(family, name):
-    assert_matches(family(name), "parallel=tp2")
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+@pytest.mark.sample("numba-(gemma3$|mixtral)")
+def test_family_matches_its_reference(family, name, backend):
+    assert_matches(family(name), f"backend={backend}", "parallel=tp2")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "tp", "pp"), [("gemma3", 1, 2), ("olmo2", 3, 1), ("qwen3_moe", 1, 3), ("gpt_oss", 1, 1)]
 )
-def test_other_layouts(family, name, tp, pp):
-    assert_matches(family(name), f"parallel.tp={tp}", f"parallel.pp={pp}")
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_other_layouts(family, name, tp, pp, backend):
+    assert_matches(family(name), f"backend={backend}", f"parallel.tp={tp}", f"parallel.pp={pp}")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "dtype"), [("qwen3_moe", "int4"), ("gpt_oss", "int8"), ("gpt_neox", "int4")])
-def test_quantized_models_pass_their_evaluation(cli, tmp_path, name, dtype):
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_quantized_models_pass_their_evaluation(cli, tmp_path, name, dtype, backend):
     model = VARIED[name](tmp_path, spread=0.06)
-    result = cli(model.override, f"dtype={dtype}", "parallel=tp2").result
+    result = cli(model.override, f"backend={backend}", f"dtype={dtype}", "parallel=tp2").result
     assert result["stages"]["evaluate"]["status"] == "done"
     assert result["metrics"]["max_logit_error"] > 1e-4
 
 
 @pytest.mark.long
-def test_longrope_changes_its_factors_with_each_sequences_length(tmp_path):
-    assert_switches(longrope(tmp_path), "parallel=pp2")
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_longrope_changes_its_factors_with_each_sequences_length(tmp_path, backend):
+    assert_switches(longrope(tmp_path), f"backend={backend}", "parallel=pp2")
 
 
 @pytest.mark.long

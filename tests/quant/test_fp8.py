@@ -29,10 +29,15 @@ def round_inputs(_, inputs):
     return (inputs[0] / step).to(FP8).float() * step
 
 
-@pytest.mark.parametrize("where", [[], slowly(ON_A_GPU)], ids=["cpu", "tensorrt"])
+@pytest.mark.parametrize(
+    "where",
+    [["backend=numba"], slowly(["backend=onnxruntime"]), slowly(ON_A_GPU)],
+    ids=["numba", "onnxruntime", "tensorrt"],
+)
 def test_weights_and_activations_are_both_rounded(machine, llama, tmp_path, where):
     """A rounding that falls the other way spreads, so the two are near and not equal."""
-    machine(*["l4"] * bool(where))
+    gpus = ["l4"] if where == ON_A_GPU else []
+    machine(*gpus)
     rounded = publish(llama, tmp_path / "rounded", "fp8_channels", lambda name: "embed" not in name).model
     for module in rounded.modules():
         if isinstance(module, torch.nn.Linear):

@@ -18,7 +18,7 @@ from pipeline.quant import QuantizedMatrix, with_positive_scales
 from tests import tiny
 from tests.backends.tensorrt.test_tensorrt import gpus as gpus
 from tests.models.test_adapters import adapt
-from tests.models.test_families import LONG
+from tests.models.test_families import CPU_BACKENDS, LONG
 from tests.problems import only_problem
 from tests.quant.publishers import SCHEMES, Gptq, publish
 
@@ -73,10 +73,10 @@ def test_gptqs_format_may_stand_in_either_file_but_not_differ(base, refusal, tmp
 
 
 @pytest.mark.long
-def test_an_act_order_model_passes_evaluation_through_the_command(cli, published):
-    outcome = cli(
-        published("gptq_act_order").override, "parallel=tp2", "generation.max_new_tokens=8", "evaluate.speed=false"
-    )
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_an_act_order_model_passes_evaluation_through_the_command(cli, published, backend):
+    words = [f"backend={backend}", "parallel=tp2", "generation.max_new_tokens=8", "evaluate.speed=false"]
+    outcome = cli(published("gptq_act_order").override, *words)
     assert outcome.statuses == ["done"] * 4
     assert outcome.result["metrics"]["kl"] < 5e-3
     checkpoint = Path(outcome.result["stages"]["convert"]["path"], "rank0.safetensors")
@@ -90,8 +90,10 @@ slowly = lambda *values: pytest.param(*values, marks=pytest.mark.slow)  # noqa: 
     ("scheme", "layout", "bound"),
     [("awq", "tp1", 0.05), ("fp8_blocks", "tp1", 1e-5), slowly("w8a8", "tp2", 0.05), slowly("gptq_3bit", "pp2", 0.05)],
 )
-def test_on_a_cpu_only_the_rounding_of_activations_is_left(published, scheme, layout, bound):
-    assert error(published(scheme), f"parallel={layout}") < bound
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+@pytest.mark.sample("numba")
+def test_on_a_cpu_only_the_rounding_of_activations_is_left(published, scheme, layout, bound, backend):
+    assert error(published(scheme), f"backend={backend}", f"parallel={layout}") < bound
 
 
 @pytest.mark.parametrize(
@@ -115,7 +117,8 @@ def test_a_packed_head_and_a_float_projection_among_packed_ones(machine, base, t
 def test_gpt2_whose_float_matrices_are_transposed(tmp_path):
     model = publish(tiny.native(tmp_path / "float", "gpt2"), tmp_path / "gptq", "gptq_act_order", lambda n: ".h." in n)
     assert_reference_equal(model)
-    assert error(model) < 0.05
+    for backend in CPU_BACKENDS:
+        assert error(model, f"backend={backend}") < 0.05
 
 
 @pytest.mark.slow
@@ -125,7 +128,8 @@ def test_gpt2_whose_float_matrices_are_transposed(tmp_path):
 def test_families_whose_tensors_are_fused_or_nested(family, tmp_path, name, layers):
     model = publish(family(name), tmp_path / name, "w4a16_act_order", lambda n: layers in n and ".layers." in n)
     assert_reference_equal(model)
-    assert error(model) < 0.05
+    for backend in CPU_BACKENDS:
+        assert error(model, f"backend={backend}") < 0.05
 
 
 def test_autogptqs_first_layout(base, tmp_path):

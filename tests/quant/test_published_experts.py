@@ -22,7 +22,7 @@ from pipeline.models.tensors import read_safetensors
 from pipeline.planning.disk import _checkpoint_bytes
 from tests import tiny
 from tests.backends.tensorrt.test_tensorrt import gpus as gpus
-from tests.models.test_families import LONG
+from tests.models.test_families import CPU_BACKENDS, LONG
 from tests.problems import only_problem
 from tests.quant.publishers import SCHEMES
 from tests.quant.test_published import ON_A_GPU, assert_reference_equal, error, slowly
@@ -71,12 +71,15 @@ def test_the_reference_unpacks_them_exactly(published, scheme):
         ("mxfp4", "tp2", 0.04),
         slowly("awq", "tp2", 0.04),
         slowly("w8a8", "tp1", 0.04),
+        slowly("gptq_act_order", "tp1", 0.04),
         slowly("fp8_blocks", "tp1", 1e-5),
     ],
 )
-def test_on_a_cpu(published, scheme, layout, bound):
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+@pytest.mark.sample("numba")
+def test_on_a_cpu(published, scheme, layout, bound, backend):
     """The rounding of activations may change a token's experts."""
-    assert error(published(scheme), f"parallel={layout}", over=np.median) < bound
+    assert error(published(scheme), f"backend={backend}", f"parallel={layout}", over=np.median) < bound
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from pipeline.models.weights import weight_files
 from pipeline.quant import quantize
 from tests import tiny
 from tests.models.test_adapters import adapt
-from tests.models.test_families import LONG
+from tests.models.test_families import CPU_BACKENDS, LONG
 from tests.tiny import FAMILIES
 
 WEIGHT = np.random.default_rng(0).standard_t(5, (70, 100)).astype(np.float32)
@@ -58,11 +58,12 @@ def errors(model, *overrides):
 
 
 @pytest.mark.parametrize(("name", "layout"), list(zip(FAMILIES, ["tp2", "tp1", "pp2"] * 4, strict=True)))
-@pytest.mark.sample("llama-")
-def test_every_family_runs_in_int8_and_int4(family, name, layout):
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+@pytest.mark.sample("numba-llama-")
+def test_every_family_runs_in_int8_and_int4(family, name, layout, backend):
     """Unrelated logits would be 1.4 apart."""
     (wide, _), (narrow, unexplained) = (
-        errors(family(name), f"parallel={layout}", f"dtype={dtype}") for dtype in ("int8", "int4")
+        errors(family(name), f"backend={backend}", f"parallel={layout}", f"dtype={dtype}") for dtype in ("int8", "int4")
     )
     assert 1e-4 < wide < 0.08
     assert wide < narrow < 0.6
@@ -90,7 +91,8 @@ def test_the_rounded_reference_equals_an_engine_that_rounds_only_weights(
 
 
 @pytest.mark.long
-def test_the_default_int4_beats_plain_rounding_where_a_rank_has_half_a_group(tmp_path):
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_the_default_int4_beats_plain_rounding_where_a_rank_has_half_a_group(tmp_path, backend):
     model = tiny.native(tmp_path, "llama", intermediate_size=96)
-    asked = ["dtype=int4", "dtype.group_size=32", "parallel=tp2"]
+    asked = [f"backend={backend}", "dtype=int4", "dtype.group_size=32", "parallel=tp2"]
     assert errors(model, *asked)[0] < 0.85 * errors(model, *asked, "dtype.method=round")[0]
