@@ -285,11 +285,14 @@ class Forecaster:
 
         A probe that fails adds a note, and is not tried again. This may run the probe in a child process.
         """
-        probe = get_backend(engine.backend).runner.cpu_probe
+        runner = get_backend(engine.backend).runner
+        probe = runner.cpu_probe
         if not probe:
             return None
         kernels = cpu.layer_and_head_kernels(engine)
         try:
+            if self._may_probe:
+                runner.prepare_probe()
             return cpu.probe_results(probe, engine.versions, kernels, threads, may_probe=self._may_probe)
         except (Failed, OSError) as error:
             self._may_probe = False

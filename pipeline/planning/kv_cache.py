@@ -1,6 +1,6 @@
 """Sizes a paged KV cache: resolves `limits.kv_cache_tokens`, and checks it against the limits and the memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace

@@ -3,7 +3,6 @@
 import pytest
 
 import pipeline
-from pipeline.backends.numba.memory import COMPILER_BYTES
 
 LLAMA = {"model_type": "llama", "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 500}
 LLAMA |= {"num_attention_heads": 8, "max_position_embeddings": 4096}
@@ -28,16 +27,13 @@ def shaped(**changes):
     ],
     ids=["weights", "quantized", "cache", "logits", "long", "window", "alibi", "experts"],
 )
-@pytest.mark.parametrize(("backend", "first_run_bytes"), [("numba", COMPILER_BYTES), ("onnxruntime", 0)])
+@pytest.mark.parametrize("backend", ["numba", "onnxruntime"])
 @pytest.mark.long
-def test_the_forecast_is_just_above_the_peak_when_the_work_fills_the_limits(
-    backend, first_run_bytes, model, batch, length, overrides
-):
-    """`first_run_bytes` is the part of the forecast that only the first run on a machine needs."""
+def test_the_forecast_is_just_above_the_peak_when_the_work_fills_the_limits(backend, model, batch, length, overrides):
     limits = [f"limits.max_batch_size={batch}", f"limits.max_seq_len={length}"]
     with pipeline.load([*model, *limits, *overrides, f"backend={backend}"]) as engine:
         engine.generate([[5 + row] * (length - 40) for row in range(batch)], max_new_tokens=40, ignore_eos=True)
         engine.score([[5] * length])
         peaks = engine._ranks.peak_memory_bytes()
     for rank, peak in zip(engine.plan.ranks, peaks, strict=True):
-        assert peak <= rank.memory.total <= 1.15 * peak + first_run_bytes
+        assert peak <= rank.memory.total <= 1.15 * peak

@@ -7,9 +7,9 @@ import numpy as np
 from pipeline.backends.numba import arguments
 from pipeline.backends.numba.activations import Activations, RowSet, rows_of
 from pipeline.backends.numba.arguments import QueryTile, Rows, TokenInfo
-from pipeline.backends.numba.formats import WeightFormat
+from pipeline.backends.numba.formats import PanelFormat
 from pipeline.backends.numba.machine_code import product_function
-from pipeline.backends.numba.program import Program
+from pipeline.backends.numba.program import KernelProgram
 from pipeline.backends.numba.sizes import BLOCK_SIZE, KEYS_PER_CHUNK, MAX_SERIAL_ROWS, PANEL_WIDTH, AttentionSizes
 from pipeline.backends.numba.weights import lazy_zeros
 from pipeline.graph.positions import alibi_slopes, engine_rotary_tables
@@ -42,7 +42,13 @@ class PagedAttention:
     """Records each layer's attention in a program, and holds the buffers that the layers share."""
 
     def __init__(
-        self, engine: EngineSpec, shard: Shard, cache: KvBlocks, tokens: RowSet, program: Program, num_threads: int
+        self,
+        engine: EngineSpec,
+        shard: Shard,
+        cache: KvBlocks,
+        tokens: RowSet,
+        program: KernelProgram,
+        num_threads: int,
     ) -> None:
         model = engine.model
         limits = engine.limits
@@ -136,7 +142,7 @@ class PagedAttention:
             tiles=plan.tiles,
             num_tiles=plan.num_tiles,
             block_tables=plan.block_tables,
-            product=product_function(WeightFormat("float32")).address,
+            product=product_function(PanelFormat("float32")).address,
             zeros=self._zeros,
             scale=float(how.scale),
             cap=float(self._model.score_cap or 0),

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from pipeline.backends.numba import formats, packing
-from pipeline.backends.numba.formats import StoredArray, StoredRows, WeightFormat, WeightIndex
+from pipeline.backends.numba.formats import PanelFormat, StoredArray, StoredRows, WeightIndex
 from pipeline.backends.numba.sizes import CACHE_LINE_BYTES, PANEL_WIDTH, round_up
 from pipeline.models.checkpoint import rank_file
 from pipeline.models.checkpoint_layout import TensorRecipe, is_product, is_router, rank_tensors
@@ -139,7 +139,7 @@ class _RankWriter:
         """Writes a matrix in the narrowest float type that holds it."""
         dtype = packing.narrowest_dtype(lambda: _row_chunks(matrix, 1))
         weights = self._append(packing.pack_floats(chunk, dtype) for chunk in _row_chunks(matrix, num_experts))
-        return StoredRows(WeightFormat(dtype), len(matrix) // num_experts, matrix.shape[1], weights)
+        return StoredRows(PanelFormat(dtype), len(matrix) // num_experts, matrix.shape[1], weights)
 
     def _write_rounded(self, matrix: Array, num_experts: int, quantization: Quantization, bits: int) -> StoredRows:
         """Writes a float matrix, rounded to integers of `bits` bits."""
@@ -173,7 +173,7 @@ class _RankWriter:
         return msgspec.structs.replace(part, order=self._append([order.astype(np.int64)]))
 
     def _write_integers(
-        self, chunks: Iterable[QuantizedMatrix], weight_format: WeightFormat, group_size: int, shape: tuple[int, int]
+        self, chunks: Iterable[QuantizedMatrix], weight_format: PanelFormat, group_size: int, shape: tuple[int, int]
     ) -> StoredRows:
         """Writes quantized rows, which come in chunks that each start a panel. `shape` is one expert's."""
         num_rows, num_inputs = shape

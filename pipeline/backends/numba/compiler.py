@@ -15,8 +15,6 @@ from pipeline.backends.numba.code_cache import cached_code, recall_code, writabl
 from pipeline.system.host import cpu_features, cpu_model_name
 from pipeline.system.processes import SubprocessCall
 
-__all__ = ["cached_code", "compile_kernels", "is_compiled", "kernels_ir", "recall_code"]
-
 _WAITING = "waiting for {}, which is compiling the CPU kernels"
 # Numba only translates. Optimizing is left until the processor is known.
 _TRANSLATOR_ENV = {"NUMBA_OPT": "0", "NUMBA_DISABLE_JIT": "0", "NUMBA_BOUNDSCHECK": "0", "NUMBA_DEBUGINFO": "0"}
@@ -67,7 +65,7 @@ def kernels_ir(
 
 
 def _marker_key() -> tuple[Any, ...]:
-    """Returns a key that changes whenever `Target.host` would, without loading LLVM."""
+    """Returns a key that changes whenever `Processor.host` would, without loading LLVM."""
     limits = [os.environ.get(name) for name in ("NUMBA_CPU_NAME", "NUMBA_CPU_FEATURES")]
     return ("compiled", cpu_model_name(), sorted(cpu_features()), limits)
 

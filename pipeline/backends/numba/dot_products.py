@@ -10,7 +10,7 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from pipeline.backends.numba.emitter import I8, I16, I32, Emitter, filled, intrinsic, shuffle
-from pipeline.backends.numba.target import Target
+from pipeline.backends.numba.processor import Processor
 
 
 class DotProduct(NamedTuple):
@@ -32,17 +32,15 @@ class DotProduct(NamedTuple):
         return builder.join(results)
 
 
-def choose_dot_product(target: Target, bits: int) -> DotProduct:
+def choose_dot_product(processor: Processor, bits: int) -> DotProduct:
     """Returns the processor's fastest dot product for levels of `bits` bits."""
-    if target.is_arm:
-        emit = _sdot if target.has("dotprod") else _widening_multiply
+    if processor.is_arm:
+        emit = _sdot if processor.has("dotprod") else _widening_multiply
         return DotProduct(emit, max_lanes=4, takes_signed_levels=True)
-    if target.has("avx512vnni"):
+    if processor.has("avx512vnni"):
         return DotProduct(_vpdpbusd, max_lanes=16, takes_signed_levels=False)
-    if target.has("avxvnni"):
+    if processor.has("avxvnni"):
         return DotProduct(_vpdpbusd, max_lanes=8, takes_signed_levels=False)
-    if not target.has("avx2"):
-        return DotProduct(_widening_multiply, max_lanes=4, takes_signed_levels=True)
     if bits == 4:
         return DotProduct(_pmaddubsw, max_lanes=8, takes_signed_levels=False)
     return DotProduct(_pmaddubsw_with_signs, max_lanes=8, takes_signed_levels=True)
@@ -69,7 +67,7 @@ def _sdot(builder: Emitter, sums: ir.Value, levels: ir.Value, x: ir.Value) -> ir
 
 
 def _widening_multiply(builder: Emitter, sums: ir.Value, levels: ir.Value, x: ir.Value) -> ir.Value:
-    """Uses no special instruction, for processors from before `sdot` or AVX2."""
+    """Uses no special instruction, for Arm processors from before `sdot`."""
     wide_type = ir.VectorType(I32, x.type.count)
     products = builder.mul(builder.sext(levels, wide_type), builder.sext(x, wide_type))
     for byte in range(4):

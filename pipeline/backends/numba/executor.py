@@ -9,7 +9,7 @@ from pipeline.backends.numba.attention import KvBlocks
 from pipeline.backends.numba.builder import rank_folder
 from pipeline.backends.numba.ops import NumbaOps
 from pipeline.backends.numba.program import shared_pool
-from pipeline.backends.numba.sizes import BLOCK_SIZE, AttentionSizes, StepSizes
+from pipeline.backends.numba.sizes import BLOCK_SIZE, AttentionSizes, StepCapacity
 from pipeline.backends.numba.weights import MappedWeights
 from pipeline.graph.decoder import Decoder
 from pipeline.runtime.engine_core import LoadContext
@@ -30,7 +30,7 @@ class NumbaExecutor:
         self._shard = shard
         self._world = loading.world
         self._vocab_size = engine.model.vocab_size
-        self.max_step_tokens, self.max_logit_rows = StepSizes.of(engine)
+        self.max_step_tokens, self.max_logit_rows = StepCapacity.of(engine)
         self.max_returned_rows = self.max_logit_rows
 
         self._cache: KvBlocks

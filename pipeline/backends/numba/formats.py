@@ -34,7 +34,7 @@ _PUBLISHED_GROUP_BYTES = 3  # a scale of 16 bits, as publishers nearly always ha
 IntegerDtype = Literal["int8", "int4"]
 
 
-class WeightFormat(Frozen, frozen=True):
+class PanelFormat(Frozen, frozen=True):
     """How a panel's numbers are stored. Each format has a product function of its own."""
 
     dtype: Dtype | IntegerDtype
@@ -67,7 +67,7 @@ class StoredArray(Frozen, frozen=True):
 class StoredRows(Frozen, frozen=True):
     """Neighbouring rows of a matrix that have one format. The arrays have a row for each panel of each expert."""
 
-    format: WeightFormat
+    format: PanelFormat
     num_rows: int  # of each expert, without the last panel's padding
     depth: int  # the inputs, with the last block's padding
     weights: StoredArray
@@ -95,15 +95,15 @@ def quantize_weight(weight: Array, bits: int, quantization: Quantization, dtype:
     return quantize(weight, bits, quantization.group_size, grid=grid, search=search, scale_type=scale_type)
 
 
-def rounded_format(quantization: Quantization, bits: int) -> WeightFormat:
+def rounded_format(quantization: Quantization, bits: int) -> PanelFormat:
     """Returns the format of a matrix that `quantize_weight` rounded to integers of `bits` bits."""
     return integer_format(bits, quantization.group_size, SCALE_DTYPE, quantization.uses_scale_search(bits))
 
 
-def integer_format(bits: int, group_size: int, scale_dtype: Dtype, has_zero_points: bool) -> WeightFormat:
+def integer_format(bits: int, group_size: int, scale_dtype: Dtype, has_zero_points: bool) -> PanelFormat:
     """Returns the format of levels that have `bits` bits, in groups of this size."""
     dtype: IntegerDtype = "int4" if bits == 4 else "int8"
-    return WeightFormat(dtype, min(group_size, MAX_BLOCK_SIZE), scale_dtype, has_zero_points)
+    return PanelFormat(dtype, min(group_size, MAX_BLOCK_SIZE), scale_dtype, has_zero_points)
 
 
 def packed_layout(engine: EngineSpec) -> PackedLayout | None:

@@ -6,7 +6,7 @@ import msgspec
 
 from pipeline.backends.cpu_memory import mpi_and_tokenizer_bytes
 from pipeline.backends.numba import formats
-from pipeline.backends.numba.sizes import BLOCK_SIZE, PANEL_WIDTH, AttentionSizes, StepSizes, round_up
+from pipeline.backends.numba.sizes import BLOCK_SIZE, PANEL_WIDTH, AttentionSizes, StepCapacity, round_up
 from pipeline.models.checkpoint_layout import is_router
 from pipeline.models.kv_cache import KvPool
 from pipeline.models.quantized_sizes import packed_tensor_bytes, row_counts_by_bits
@@ -20,7 +20,6 @@ from pipeline.text import MIB
 
 _FLOAT32_BYTES = FLOAT_BYTES["float32"]  # activations and the KV cache are float32, whatever the checkpoint's dtype
 _PROCESS_BYTES = 116 * MIB  # Python, numpy and LLVM
-COMPILER_BYTES = 56 * MIB  # what LLVM keeps, in the first process on a machine to need a kernel's machine code
 # A step reads only its tokens' rows of the embedding, but the system maps many pages around each. It can drop them
 # again when memory is short, so no more than this is counted.
 _MAX_EMBEDDING_BYTES = 32 * MIB
@@ -68,7 +67,7 @@ def forecast(engine: EngineSpec, shard: Shard) -> Memory:
     kv_cache = kv_bytes_per_token(engine, shard) * kv_pool(engine).least
 
     # A draft model shares the process.
-    process = _PROCESS_BYTES + COMPILER_BYTES + mpi_and_tokenizer_bytes(engine, shard)
+    process = _PROCESS_BYTES + mpi_and_tokenizer_bytes(engine, shard)
     floats = _activation_floats(engine, rank) + _attention_floats(engine, rank) + _logit_floats(engine, shard)
     workspace = process + _mapped_embedding_bytes(engine, rank) + _FLOAT32_BYTES * floats
     return Memory(weights, kv_cache, workspace, overhead=process)
@@ -112,7 +111,7 @@ def _row_bytes(quantization: Quantization, bits: int, num_inputs: int) -> int:
 
 def _max_step_tokens(engine: EngineSpec) -> int:
     """Returns the most tokens that a step can have. A buffer's further rows are never written, and take no memory."""
-    return min(StepSizes.of(engine).tokens, engine.limits.slots * engine.limits.max_seq_len)
+    return min(StepCapacity.of(engine).tokens, engine.limits.slots * engine.limits.max_seq_len)
 
 
 def _activation_floats(engine: EngineSpec, rank: RankSizes) -> int:
@@ -157,4 +156,4 @@ def _logit_floats(engine: EngineSpec, shard: Shard) -> int:
     per_row = copies * engine.model.vocab_size
     if shard.last_stage:
         per_row += len(shard.vocab)  # the head's output
-    return min(StepSizes.of(engine).logit_rows, _max_step_tokens(engine)) * per_row
+    return min(StepCapacity.of(engine).logit_rows, _max_step_tokens(engine)) * per_row

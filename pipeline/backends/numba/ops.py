@@ -11,12 +11,12 @@ from pipeline.backends.numba.arguments import ActivationKind, Panels, RowBatch, 
 from pipeline.backends.numba.attention import KvBlocks, PagedAttention
 from pipeline.backends.numba.formats import StoredArray, StoredRows
 from pipeline.backends.numba.machine_code import product_function
-from pipeline.backends.numba.program import Program, ThreadPool
+from pipeline.backends.numba.program import KernelProgram, ThreadPool
 from pipeline.backends.numba.sizes import (
     MAX_SERIAL_ROWS,
     PANEL_WIDTH,
     QUANTIZED_BLOCK_EXTRA_BYTES,
-    StepSizes,
+    StepCapacity,
     round_up,
 )
 from pipeline.backends.numba.weights import MappedWeights, lazy_zeros
@@ -34,8 +34,8 @@ class NumbaOps(Ops[Activations]):
     def __init__(
         self, engine: EngineSpec, shard: Shard, weights: MappedWeights, cache: KvBlocks, pool: ThreadPool, world: World
     ) -> None:
-        sizes = StepSizes.of(engine)
-        self.program = Program(pool)
+        sizes = StepCapacity.of(engine)
+        self.program = KernelProgram(pool)
         self._model = engine.model
         self._shard = shard
         self._weights = weights

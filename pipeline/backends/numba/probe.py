@@ -14,7 +14,7 @@ from pipeline.backends.cpu_probe import MATRIX_WIDTH, NARROW_SHARD, ProbeRequest
 from pipeline.backends.numba import formats, packing
 from pipeline.backends.numba.attention import KvBlocks
 from pipeline.backends.numba.builder import append_array, build_engine, rank_folder
-from pipeline.backends.numba.formats import StoredRows, WeightFormat, WeightIndex
+from pipeline.backends.numba.formats import PanelFormat, StoredRows, WeightIndex
 from pipeline.backends.numba.memory import kv_pool
 from pipeline.backends.numba.ops import NumbaOps
 from pipeline.backends.numba.program import shared_pool
@@ -121,7 +121,7 @@ def _matrix_writer(kernel: CpuKernel) -> Callable[[BinaryIO], StoredRows]:
     if not isinstance(matrix, QuantizedMatrix):
         dtype: Dtype = "bfloat16" if kernel.bits == 16 else "float32"  # float16 is as fast as bfloat16
         panels = _rounded_panels(matrix, dtype)
-        return lambda file: StoredRows(WeightFormat(dtype), MATRIX_WIDTH, MATRIX_WIDTH, append_array(file, [panels]))
+        return lambda file: StoredRows(PanelFormat(dtype), MATRIX_WIDTH, MATRIX_WIDTH, append_array(file, [panels]))
 
     levels = packing.pack_levels(matrix.levels.reshape(MATRIX_WIDTH, -1), kernel.bits)
     scales = _rounded_panels(matrix.scales, formats.SCALE_DTYPE)

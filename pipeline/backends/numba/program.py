@@ -11,7 +11,7 @@ import numpy as np
 
 from pipeline.backends.numba.arguments import QUEUE_STRIDE, Instruction, Pool
 from pipeline.backends.numba.machine_code import kernel_address
-from pipeline.backends.numba.target import Target
+from pipeline.backends.numba.processor import Processor
 from pipeline.backends.numba.weights import lazy_zeros
 from pipeline.spec.base import Array
 
@@ -39,7 +39,7 @@ class ThreadPool:
         """Starts the workers. They live as long as the process, so use `shared_pool`."""
         self.num_threads = num_threads
         lines = lazy_zeros(3 + num_threads, 2 * QUEUE_STRIDE).view(np.int64)
-        futex_syscall = _FUTEX_SYSCALL_ARM if Target.host().is_arm else _FUTEX_SYSCALL_X86
+        futex_syscall = _FUTEX_SYSCALL_ARM if Processor.host().is_arm else _FUTEX_SYSCALL_X86
         pool = Pool(num_threads, futex_syscall, lines[3:], *lines[:3])
         self._referenced: list[Array] = []
         self._pool = _pack(pool, self._referenced)
@@ -65,7 +65,7 @@ def shared_pool(num_threads: int) -> ThreadPool:
     return ThreadPool(num_threads)
 
 
-class Program:
+class KernelProgram:
     """Records kernels and Python calls, to be run in order. Kernels that follow one another take one native call."""
 
     def __init__(self, pool: ThreadPool) -> None:

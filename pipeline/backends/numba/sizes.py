@@ -23,7 +23,7 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-class StepSizes(NamedTuple):
+class StepCapacity(NamedTuple):
     """The most that one forward step holds."""
 
     tokens: int
@@ -58,7 +58,7 @@ class AttentionSizes(NamedTuple):
             num_kv_heads=len(shard.kv_heads),
             group_size=group_size,
             tile_tokens=max(1, _ROWS_PER_QUERY_TILE // group_size),
-            max_partials=max(StepSizes.of(engine).tokens, _MAX_SPLIT_TOKENS * max_chunks),
+            max_partials=max(StepCapacity.of(engine).tokens, _MAX_SPLIT_TOKENS * max_chunks),
         )
 
     @property

@@ -13,9 +13,9 @@ from llvmlite import ir
 from pipeline.backends.numba.arguments import Product
 from pipeline.backends.numba.dot_products import choose_dot_product
 from pipeline.backends.numba.emitter import F16, F32, I8, I32, I64, POINTER, Emitter, filled, fma, splat
-from pipeline.backends.numba.formats import INPUTS_PER_DOT, WeightFormat
+from pipeline.backends.numba.formats import INPUTS_PER_DOT, PanelFormat
+from pipeline.backends.numba.processor import Processor
 from pipeline.backends.numba.sizes import CACHE_LINE_BYTES, LANES, PANEL_WIDTH, QUANTIZED_BLOCK_EXTRA_BYTES
-from pipeline.backends.numba.target import Target
 from pipeline.spec.sizes import DTYPE_BITS
 
 _WORD_BYTES = 4  # a float32, or the four bytes in a lane of a dot product
@@ -31,23 +31,23 @@ class TileShape(NamedTuple):
     lanes: int  # of each of its two vectors. With fewer than `LANES`, a panel takes several passes
 
 
-def tile_shape(target: Target, weight_format: WeightFormat) -> TileShape:
+def tile_shape(processor: Processor, weight_format: PanelFormat) -> TileShape:
     """Returns the largest tile for the format. Integers have two sets of sums, so they get fewer rows."""
-    if target.has("avx512f"):  # 32 registers of 16 floats
+    if processor.has("avx512f"):  # 32 registers of 16 floats
         return TileShape(6 if weight_format.is_integer else 12, lanes=16)
-    if target.is_arm:  # 32 registers of 4 floats
+    if processor.is_arm:  # 32 registers of 4 floats
         return TileShape(3 if weight_format.is_integer else 5, lanes=8)
     return TileShape(4 if weight_format.is_integer else 6, lanes=8)  # AVX2 has 16 registers of 8 floats
 
 
-def generate_product(name: str, target: Target, weight_format: WeightFormat) -> str:
+def generate_product(name: str, processor: Processor, weight_format: PanelFormat) -> str:
     """Returns a module with one function of this name, which takes a pointer to a `Product`."""
     module = ir.Module()
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER]), name)
     builder = Emitter(function.append_basic_block())
     field_types = [I64 if hint is int else POINTER for hint in get_type_hints(Product).values()]
     product = Product(*(builder.read(each, function.args[0], 8 * index) for index, each in enumerate(field_types)))
-    shape = tile_shape(target, weight_format)
+    shape = tile_shape(processor, weight_format)
 
     # The tiles are as equal as they can be, and each does an equal share of the prefetching.
     num_tiles = builder.udiv(builder.add(product.num_rows, I64(shape.rows - 1)), I64(shape.rows))
@@ -60,7 +60,7 @@ def generate_product(name: str, target: Target, weight_format: WeightFormat) -> 
         for rows in range(1, shape.rows + 1):
             with builder.if_then(builder.icmp_signed("==", num_rows, I64(rows))):
                 own_shape = TileShape(rows, LANES if rows == 1 else shape.lanes)
-                _Tile(builder, target, weight_format, product, own_shape, first_row, prefetch).emit()
+                _Tile(builder, processor, weight_format, product, own_shape, first_row, prefetch).emit()
     builder.ret_void()
     return str(module)
 
@@ -78,8 +78,8 @@ class _Tile:
     def __init__(
         self,
         builder: Emitter,
-        target: Target,
-        weight_format: WeightFormat,
+        processor: Processor,
+        weight_format: PanelFormat,
         product: Product,
         shape: TileShape,
         first_row: ir.Value,
@@ -90,8 +90,7 @@ class _Tile:
         self._product = product
         self._shape = shape
         self._first_row = first_row
-        self._dot = choose_dot_product(target, weight_format.bits)
-        self._converts_float16 = target.is_arm or target.has("f16c")
+        self._dot = choose_dot_product(processor, weight_format.bits)
         self._floats = ir.VectorType(F32, shape.lanes)
         self._ints = ir.VectorType(I32, shape.lanes)
         self._num_passes = LANES // shape.lanes
@@ -171,22 +170,8 @@ class _Tile:
             return [builder.bitcast(half, self._floats) for half in halves]
         if dtype == "float16":
             narrow_type = ir.VectorType(F16, self._shape.lanes)
-            return [self._widen_float16(builder.read(narrow_type, half)) for half in self._halves(pointer, 2)]
+            return [builder.fpext(builder.read(narrow_type, half), self._floats) for half in self._halves(pointer, 2)]
         return [builder.read(self._floats, half) for half in self._halves(pointer, _WORD_BYTES)]
-
-    def _widen_float16(self, narrow: ir.Value) -> ir.Value:
-        """Returns a vector of float16 as float32."""
-        builder = self._builder
-        if self._converts_float16:
-            return builder.fpext(narrow, self._floats)
-        # LLVM would call a function that the C library lacks. So the bits are moved, and the exponent's bias corrected.
-        words = builder.sext(builder.bitcast(narrow, ir.VectorType(I16, self._shape.lanes)), self._ints)
-        moved = builder.and_(builder.shl(words, filled(self._ints, 13)), filled(self._ints, ~0x70000000))
-        finite = builder.fmul(builder.bitcast(moved, self._floats), filled(self._floats, 2.0**112))
-        not_finite = builder.bitcast(builder.or_(moved, filled(self._ints, 0x70000000)), self._floats)
-        exponent_mask = filled(self._ints, 0x7C00)
-        is_finite = builder.icmp_signed("!=", builder.and_(words, exponent_mask), exponent_mask)
-        return builder.select(is_finite, finite, not_finite)
 
     def _read_levels(self, pointer: ir.Value) -> list[ir.Value]:
         """Returns the levels of four inputs, as a byte each, less `_level_shift`."""

@@ -7,7 +7,7 @@ from scipy import special
 
 from pipeline.backends.numba import arguments
 from pipeline.backends.numba.activations import rows_of
-from pipeline.backends.numba.program import Program, shared_pool
+from pipeline.backends.numba.program import KernelProgram, shared_pool
 
 EPS = np.finfo(np.float32).eps
 _MAGNITUDES = np.concatenate([[0, 1e-45, 3.4e38], np.geomspace(1e-38, 1e38, 2001), np.linspace(0, 110, 50_001)])
@@ -19,7 +19,7 @@ NOT_FINITE = np.array([np.nan, np.inf, -np.inf], np.float32)
 def apply_kernel(args_type, x, *constants):
     """Returns the output of a kernel that takes one row, and checks that it writes nothing past the row's end."""
     out = np.full((1, len(x) + 32), 7, np.float32)
-    program = Program(shared_pool(1))
+    program = KernelProgram(shared_pool(1))
     program.add_kernel(args_type(rows_of(x[None]), rows_of(out[:, : len(x)]), *constants))
     program.run()
     assert (out[0, len(x) :] == 7).all()

@@ -15,8 +15,8 @@ import pytest
 import torch
 
 from pipeline.backends.numba.compiler import kernels_ir
-from pipeline.backends.numba.formats import WeightFormat, integer_format
-from pipeline.backends.numba.target import Target
+from pipeline.backends.numba.formats import PanelFormat, integer_format
+from pipeline.backends.numba.processor import Processor
 from pipeline.backends.numba.tiles import generate_product
 from tests import tiny
 from tests.backends.numba.engines import built, logits_from_subprocess, rounded_to
@@ -27,7 +27,6 @@ from tests.quant.publishers import Compressed, publish
 
 _AVX2 = "+avx,+avx2,+fma,+f16c,+bmi,+bmi2"
 X86_TARGETS = {
-    "sse4": "+sse4.2",
     "avx2": _AVX2,
     "avxvnni": f"{_AVX2},+avxvnni",
     "avx512": f"{_AVX2},+avx512f,+avx512bw,+avx512dq,+avx512vl",
@@ -69,7 +68,7 @@ def assert_same_as_here(plans, **how):
 @pytest.mark.parametrize("name", X86_TARGETS)
 def test_an_x86_with_fewer_features(plans, name):
     features = X86_TARGETS[name]
-    if not all(Target.host().has(feature) for feature in re.findall(r"[\w.]+", features)):
+    if not all(Processor.host().has(feature) for feature in re.findall(r"[\w.]+", features)):
         pytest.skip(f"this processor cannot run code for {name}")
     assert_same_as_here(plans, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES=features)
 
@@ -87,9 +86,9 @@ def undefined_symbols(object_file):
 @pytest.mark.long
 @pytest.mark.parametrize("features", ["+neon", "+neon,+dotprod"])
 def test_arm_code_needs_only_the_c_library(features):
-    target = Target("aarch64-unknown-linux-gnu", "generic", features)
+    target = Processor("aarch64-unknown-linux-gnu", "generic", features)
     assert undefined_symbols(target.compile(kernels_ir())) - {"memcpy", "memset"} == {"clock_gettime", "syscall"}
-    formats = [WeightFormat(dtype) for dtype in ("float32", "float16", "bfloat16")]
+    formats = [PanelFormat(dtype) for dtype in ("float32", "float16", "bfloat16")]
     formats += [integer_format(8, 32, "bfloat16", False), integer_format(4, 16, "float16", True)]
     for weight_format in formats:
         assert not undefined_symbols(target.compile(generate_product("product", target, weight_format)))

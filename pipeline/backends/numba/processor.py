@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import llvmlite.binding as llvm
 
 
-class Target(NamedTuple):
+class Processor(NamedTuple):
     """A processor, in LLVM's terms."""
 
     triple: str
