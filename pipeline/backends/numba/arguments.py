@@ -155,6 +155,17 @@ class RowBatch(NamedTuple):
 RowBatches = Annotated[Any, RowBatch]
 
 
+class Outlier(NamedTuple):
+    """What a panel's stored weight lacks of the true one."""
+
+    input: int
+    output: int  # within the panel
+    difference: float
+
+
+Outliers = Annotated[Any, Outlier]
+
+
 class MatmulArgs(NamedTuple):
     """There is a task for each panel of each batch."""
 
@@ -171,6 +182,9 @@ class MatmulArgs(NamedTuple):
     group_shift: int
     bias: Floats
     bias_stride: int  # the floats from one panel's bias to the next
+    has_outliers: int
+    outliers: Outliers
+    outlier_starts: Ints
 
 
 # Attention

@@ -7,7 +7,7 @@ from typing import BinaryIO
 import msgspec
 import numpy as np
 
-from pipeline.backends.numba import formats, packing
+from pipeline.backends.numba import bfloat12, formats, packing
 from pipeline.backends.numba.formats import PanelFormat, StoredArray, StoredRows, WeightIndex
 from pipeline.backends.numba.sizes import CACHE_LINE_BYTES, PANEL_WIDTH, round_up
 from pipeline.models.checkpoint import rank_file
@@ -23,6 +23,7 @@ from pipeline.spec.model import Shard
 
 _WEIGHTS_PER_CHUNK = 2**17  # the weights that are packed at a time: few enough to stay in the processor's cache
 _WRITE_BUFFER_BYTES = 2**23
+_MAX_OUTLIER_SHARE = 0.001  # with more, as in a pruned matrix, adding them costs more time than the smaller size saves
 
 
 def rank_folder(folder: Path, rank: int) -> Path:
@@ -58,6 +59,38 @@ def append_array(file: BinaryIO, chunks: Iterable[Array]) -> StoredArray:
         file.write(raw_bytes(chunk))
         num_rows += len(chunk)
     return StoredArray(offset, chunk.dtype.name, (num_rows, *chunk.shape[1:]))
+
+
+def append_bfloat12(file: BinaryIO, matrix: Array, num_experts: int) -> StoredRows | None:
+    """Writes a matrix in 12 bits a weight. Returns None, and leaves the file as it was, if that does not suit it."""
+    start = file.tell()
+    spare_outliers = _MAX_OUTLIER_SHARE * matrix.size
+    pieces: list[StoredArray] = []
+    scales = []
+    outliers = []
+    outlier_counts = [np.zeros(1, np.int64)]
+    for rows in _row_chunks(matrix, num_experts):
+        packed = bfloat12.pack(rows)
+        if packed is None or len(packed.outliers) > spare_outliers:
+            file.seek(start)
+            file.truncate()
+            return None
+        spare_outliers -= len(packed.outliers)
+        pieces.append(append_array(file, [packed.weights]))  # a panel is whole cache lines, so these leave no gaps
+        scales.append(packed.scales)
+        outliers.append(packed.outliers)
+        outlier_counts.append(packed.outlier_counts)
+
+    num_panels = sum(piece.shape[0] for piece in pieces)
+    return StoredRows(
+        format=formats.BFLOAT12,
+        num_rows=len(matrix) // num_experts,
+        depth=matrix.shape[1],
+        weights=msgspec.structs.replace(pieces[0], shape=(num_panels, pieces[0].shape[1])),
+        scales=append_array(file, scales),
+        outliers=append_array(file, outliers),
+        outlier_starts=append_array(file, [np.concatenate(outlier_counts).cumsum()]),
+    )
 
 
 class _RankWriter:
@@ -136,7 +169,10 @@ class _RankWriter:
         ]
 
     def _write_floats(self, matrix: Array, num_experts: int) -> StoredRows:
-        """Writes a matrix in the narrowest float type that holds it."""
+        """Writes a matrix in the narrowest format that holds every weight."""
+        stored = append_bfloat12(self._file, matrix, num_experts)
+        if stored:
+            return stored
         dtype = packing.narrowest_dtype(lambda: _row_chunks(matrix, 1))
         weights = self._append(packing.pack_floats(chunk, dtype) for chunk in _row_chunks(matrix, num_experts))
         return StoredRows(PanelFormat(dtype), len(matrix) // num_experts, matrix.shape[1], weights)

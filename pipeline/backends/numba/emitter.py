@@ -54,10 +54,6 @@ class Emitter(ir.IRBuilder):  # type: ignore[misc]
         self.branch(test)
         self.position_at_end(after)
 
-    def prefetch(self, pointer: ir.Value) -> None:
-        """Starts fetching a cache line. The address need not be valid."""
-        intrinsic(self, "llvm.prefetch.p0", ir.VoidType(), pointer, *_PREFETCH_FOR_READING)
-
     def opaque(self, value: ir.Value) -> ir.Value:
         """Returns an integer unchanged, but hides from LLVM how it changes in a loop.
 
@@ -85,6 +81,11 @@ def intrinsic(builder: ir.IRBuilder, name: str, result_type: ir.Type, *arguments
     if function is None:
         function = ir.Function(builder.module, ir.FunctionType(result_type, [each.type for each in arguments]), name)
     return builder.call(function, arguments)
+
+
+def prefetch(builder: ir.IRBuilder, pointer: ir.Value) -> None:
+    """Starts fetching a cache line. The address need not be valid."""
+    intrinsic(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, *_PREFETCH_FOR_READING)
 
 
 def shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: list[int]) -> ir.Value:

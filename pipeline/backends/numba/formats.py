@@ -4,6 +4,7 @@ A matrix is cut into panels of `PANEL_WIDTH` outputs, and a panel is stored in t
 
     float32, float16   [inputs, 32 outputs]
     bfloat16           [inputs, 16, 2]: word j has output j in its low half, and output 16 + j in its high half
+    bfloat12           [inputs / 4, 3, 16, 2]: the same weights in 12 bits, as `bfloat12` describes
     int8               [inputs / 4, 32 outputs, 4 inputs]
     int4               [inputs / 4, 16, 4 inputs]: a byte has output j in its low nibble, and 16 + j in its high one
 
@@ -37,23 +38,25 @@ IntegerDtype = Literal["int8", "int4"]
 class PanelFormat(Frozen, frozen=True):
     """How a panel's numbers are stored. Each format has a product function of its own."""
 
-    dtype: Dtype | IntegerDtype
-    # The other fields are for integers.
-    block_size: int = 1  # the inputs whose products are summed as integers, before they are scaled
+    dtype: Dtype | Literal["bfloat12"] | IntegerDtype
+    block_size: int = 1  # the inputs that a tile takes at a time. Integers' products are scaled after each block
     scale_dtype: Dtype | None = None
     has_zero_points: bool = False  # without them, the middle level is zero
 
     @property
     def bits(self) -> int:
-        return DTYPE_BITS[self.dtype]
+        return 12 if self.dtype == "bfloat12" else DTYPE_BITS[self.dtype]
 
     @property
     def is_integer(self) -> bool:
-        return self.scale_dtype is not None
+        return self.dtype in ("int8", "int4")
 
     def panel_bytes(self, num_inputs: int) -> int:
         """Returns the bytes of a panel's weights or levels for so many inputs."""
         return PANEL_WIDTH * num_inputs * self.bits // 8
+
+
+BFLOAT12 = PanelFormat("bfloat12", block_size=4, scale_dtype="bfloat16")
 
 
 class StoredArray(Frozen, frozen=True):
@@ -76,6 +79,9 @@ class StoredRows(Frozen, frozen=True):
     scales: StoredArray | None = None
     zero_points: StoredArray | None = None
     order: StoredArray | None = None  # the input of each column, if the publisher's groups are not adjacent
+    # These two are for bfloat12. Panel p has the outliers from outlier_starts[p] up to outlier_starts[p + 1].
+    outliers: StoredArray | None = None
+    outlier_starts: StoredArray | None = None
 
 
 class WeightIndex(Frozen, frozen=True):

@@ -166,9 +166,12 @@ class NumbaOps(Ops[Activations]):
             weights=self._panels(part.weights),
             scales=self._panels(part.scales),
             zero_points=self._panels(part.zero_points),
-            group_shift=int(math.log2(part.group_size // part.format.block_size)),
+            group_shift=(part.group_size // part.format.block_size).bit_length() - 1,
             bias=self._weights.view(part.bias) if part.bias else self._no_bias,
             bias_stride=PANEL_WIDTH if part.bias else 0,
+            has_outliers=part.outliers is not None,
+            outliers=part.outliers and self._weights.view(part.outliers),
+            outlier_starts=part.outlier_starts and self._weights.view(part.outlier_starts),
         )
 
     def _panels(self, stored: StoredArray | None) -> Panels:

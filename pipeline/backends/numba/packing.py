@@ -13,14 +13,14 @@ _HIGH_HALF = np.uint32(0xFFFF0000)
 
 def narrowest_dtype(read_chunks: Callable[[], Iterable[Array]]) -> Dtype:
     """Returns the narrowest float type that holds every value exactly. `read_chunks` gives the values, in parts."""
-    if all(map(_fits_bfloat16, read_chunks())):
+    if all(map(fits_bfloat16, read_chunks())):
         return "bfloat16"
     if all(map(_fits_float16, read_chunks())):
         return "float16"
     return "float32"
 
 
-def _fits_bfloat16(values: Array) -> bool:
+def fits_bfloat16(values: Array) -> bool:
     """Returns whether the low half of every value's float32 bits is zero."""
     if values.dtype.name == "bfloat16":
         return True
@@ -40,31 +40,38 @@ def _float32_bits(values: Array) -> Array:
     return values.astype(np.float32, copy=False).view(np.uint32)
 
 
+def bfloat16_bits(values: Array) -> Array:
+    """Returns the uint16 bits of values that fit bfloat16."""
+    if values.dtype.name == "bfloat16":
+        return values.view(np.uint16)
+    return (_float32_bits(values) >> 16).astype(np.uint16)
+
+
 def pack_floats(rows: Array, dtype: Dtype) -> Array:
     """Returns [outputs, inputs] as panels of this type, with the bytes of each panel in a row."""
-    panels = _to_panels(rows)
+    panels = to_panels(rows)
     if dtype != "bfloat16":
-        return _panel_bytes(panels.astype(dtype, copy=False).swapaxes(1, 2))
+        return panel_bytes(panels.astype(dtype, copy=False).swapaxes(1, 2))
     bits = _float32_bits(panels)
     words: Array = (bits[:, :LANES] >> 16) | bits[:, LANES:]  # the low halves are zero
-    return _panel_bytes(words.swapaxes(1, 2))
+    return panel_bytes(words.swapaxes(1, 2))
 
 
 def pack_levels(levels: Array, bits: int) -> Array:
     """Returns uint8 [outputs, inputs] as panels of `bits`-bit levels, with the bytes of each panel in a row."""
     assert levels.shape[1] % INPUTS_PER_DOT == 0, "a row is padded to whole blocks"
-    words: Array = _to_panels(np.ascontiguousarray(levels)).view(np.uint32)
+    words: Array = to_panels(np.ascontiguousarray(levels)).view(np.uint32)
     if bits == 4:
         words = words[:, :LANES] | (words[:, LANES:] << 4)
-    return _panel_bytes(words.swapaxes(1, 2))
+    return panel_bytes(words.swapaxes(1, 2))
 
 
 def pack_zero_points(zero_points: Array) -> Array:
     """Returns uint8 [outputs, groups] as panels, with the bytes of each panel in a row."""
-    return _panel_bytes(_to_panels(zero_points).swapaxes(1, 2))
+    return panel_bytes(to_panels(zero_points).swapaxes(1, 2))
 
 
-def _to_panels(rows: Array) -> Array:
+def to_panels(rows: Array) -> Array:
     """Returns [outputs, columns] as [panels, PANEL_WIDTH, columns], with rows of zeros to fill the last panel."""
     num_missing = -len(rows) % PANEL_WIDTH
     if num_missing:
@@ -72,5 +79,6 @@ def _to_panels(rows: Array) -> Array:
     return rows.reshape(-1, PANEL_WIDTH, rows.shape[1])
 
 
-def _panel_bytes(panels: Array) -> Array:
+def panel_bytes(panels: Array) -> Array:
+    """Returns an array's bytes, with a row for each index of its first axis."""
     return np.ascontiguousarray(panels).reshape(len(panels), -1).view(np.uint8)

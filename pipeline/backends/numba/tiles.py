@@ -10,10 +10,11 @@ from typing import NamedTuple, get_type_hints
 
 from llvmlite import ir
 
+from pipeline.backends.numba import bfloat12
 from pipeline.backends.numba.arguments import Product
 from pipeline.backends.numba.dot_products import choose_dot_product
-from pipeline.backends.numba.emitter import F16, F32, I8, I32, I64, POINTER, Emitter, filled, fma, splat
-from pipeline.backends.numba.formats import INPUTS_PER_DOT, PanelFormat
+from pipeline.backends.numba.emitter import F16, F32, I8, I32, I64, POINTER, Emitter, filled, fma, prefetch, splat
+from pipeline.backends.numba.formats import BFLOAT12, INPUTS_PER_DOT, PanelFormat
 from pipeline.backends.numba.processor import Processor
 from pipeline.backends.numba.sizes import CACHE_LINE_BYTES, LANES, PANEL_WIDTH, QUANTIZED_BLOCK_EXTRA_BYTES
 from pipeline.spec.sizes import DTYPE_BITS
@@ -34,7 +35,7 @@ class TileShape(NamedTuple):
 def tile_shape(processor: Processor, weight_format: PanelFormat) -> TileShape:
     """Returns the largest tile for the format. Integers have two sets of sums, so they get fewer rows."""
     if processor.has("avx512f"):  # 32 registers of 16 floats
-        return TileShape(6 if weight_format.is_integer else 12, lanes=16)
+        return TileShape(6 if weight_format.is_integer else 10, lanes=16)
     if processor.is_arm:  # 32 registers of 4 floats
         return TileShape(3 if weight_format.is_integer else 5, lanes=8)
     return TileShape(4 if weight_format.is_integer else 6, lanes=8)  # AVX2 has 16 registers of 8 floats
@@ -51,7 +52,7 @@ def generate_product(name: str, processor: Processor, weight_format: PanelFormat
 
     # The tiles are as equal as they can be, and each does an equal share of the prefetching.
     num_tiles = builder.udiv(builder.add(product.num_rows, I64(shape.rows - 1)), I64(shape.rows))
-    prefetch = _Prefetch(builder.variable(product.prefetch), num_tiles)
+    prefetching = _Prefetch(builder.variable(product.prefetch), num_tiles)
     next_row = builder.variable(I64(0))
     with builder.loop(num_tiles) as tile_index:
         first_row = builder.load(next_row)
@@ -60,7 +61,7 @@ def generate_product(name: str, processor: Processor, weight_format: PanelFormat
         for rows in range(1, shape.rows + 1):
             with builder.if_then(builder.icmp_signed("==", num_rows, I64(rows))):
                 own_shape = TileShape(rows, LANES if rows == 1 else shape.lanes)
-                _Tile(builder, processor, weight_format, product, own_shape, first_row, prefetch).emit()
+                _Tile(builder, processor, weight_format, product, own_shape, first_row, prefetching).emit()
     builder.ret_void()
     return str(module)
 
@@ -83,7 +84,7 @@ class _Tile:
         product: Product,
         shape: TileShape,
         first_row: ir.Value,
-        prefetch: _Prefetch,
+        prefetching: _Prefetch,
     ) -> None:
         self._builder = builder
         self._format = weight_format
@@ -95,8 +96,8 @@ class _Tile:
         self._ints = ir.VectorType(I32, shape.lanes)
         self._num_passes = LANES // shape.lanes
 
-        self._prefetch_address = prefetch.next_address
-        num_sharing = builder.mul(prefetch.num_tiles, I64(self._num_passes))
+        self._prefetch_address = prefetching.next_address
+        num_sharing = builder.mul(prefetching.num_tiles, I64(self._num_passes))
         self._prefetch_step = builder.udiv(builder.add(num_sharing, I64(CACHE_LINE_BYTES - 1)), num_sharing)
 
     def emit(self) -> None:
@@ -104,28 +105,50 @@ class _Tile:
         builder = self._builder
         product = self._product
         x_rows = self._rows(product.x, product.x_stride)
-        add_block = self._add_integer_block if self._format.is_integer else self._add_float_input
+        add_block = self._add_integer_block if self._format.is_integer else self._add_float_block
 
         with builder.loop(I64(self._num_passes)) as pass_index:
             self._first_lane = builder.mul(pass_index, I64(self._shape.lanes))
-            initial_rows = self._rows(product.initial, product.initial_stride)
-            sums = [list(map(builder.variable, self._read_floats("float32", row))) for row in initial_rows]
+            sums = [list(map(builder.variable, row)) for row in self._first_sums()]
             with builder.loop(builder.udiv(product.depth, I64(self._format.block_size))) as block:
                 add_block(sums, x_rows, builder.opaque(block))
-            for row, row_sums in zip(self._rows(product.out, product.out_stride), sums, strict=True):
-                for pointer, total in zip(self._halves(row, _WORD_BYTES), row_sums, strict=True):
-                    builder.store(builder.load(total), pointer, align=1)
+            for row, results in zip(self._rows(product.out, product.out_stride), self._results(sums), strict=True):
+                for pointer, result in zip(self._halves(row, _WORD_BYTES), results, strict=True):
+                    builder.store(result, pointer, align=1)
 
-    def _add_float_input(self, sums: _Sums, x_rows: list[ir.Value], index: ir.Value) -> None:
-        """Adds one input's products to the sums."""
+    def _first_sums(self) -> list[list[ir.Value]]:
+        """Returns what the sums start from. Those of bfloat12 are yet to be scaled, so they start from zero."""
+        if self._format == BFLOAT12:
+            return [[filled(self._floats, 0.0) for _ in _HALVES] for _ in range(self._shape.rows)]
+        return list(self._read_initial())
+
+    def _results(self, sums: _Sums) -> Iterator[list[ir.Value]]:
+        """Yields each row's outputs."""
+        totals = [list(map(self._builder.load, row_sums)) for row_sums in sums]
+        if self._format != BFLOAT12:
+            yield from totals
+            return
+        scales = self._read_scales(I64(0))
+        for row_totals, initial in zip(totals, self._read_initial(), strict=True):
+            yield [fma(self._builder, row_totals[half], scales[half], initial[half]) for half in _HALVES]
+
+    def _read_initial(self) -> Iterator[list[ir.Value]]:
+        """Yields each row's share of `Product.initial`."""
+        for row in self._rows(self._product.initial, self._product.initial_stride):
+            yield self._read_floats("float32", row)
+
+    def _add_float_block(self, sums: _Sums, x_rows: list[ir.Value], index: ir.Value) -> None:
+        """Adds one block's products to the sums."""
         builder = self._builder
-        weights = builder.offset(self._product.weights, index, self._format.panel_bytes(1))
-        halves = self._read_floats(self._format.dtype, weights)
-        for row, row_sums in zip(x_rows, sums, strict=True):
-            x = self._broadcast(F32, builder.offset(row, index, _WORD_BYTES))
-            for half, total in zip(halves, row_sums, strict=True):
-                builder.store(fma(builder, half, x, builder.load(total)), total)
-        self._prefetch(self._format.panel_bytes(1))
+        block_size = self._format.block_size
+        weights = builder.offset(self._product.weights, index, self._format.panel_bytes(block_size))
+        x_blocks = [builder.offset(row, index, block_size * _WORD_BYTES) for row in x_rows]
+        for offset, halves in enumerate(self._read_float_block(weights)):
+            for x_block, row_sums in zip(x_blocks, sums, strict=True):
+                x = self._broadcast(F32, x_block, offset * _WORD_BYTES)
+                for half, total in zip(halves, row_sums, strict=True):
+                    builder.store(fma(builder, half, x, builder.load(total)), total)
+        self._prefetch(self._format.panel_bytes(block_size))
 
     def _add_integer_block(self, sums: _Sums, x_rows: list[ir.Value], index: ir.Value) -> None:
         """Adds one block's products to the sums. They are summed as integers, and then scaled."""
@@ -164,14 +187,37 @@ class _Tile:
     def _read_floats(self, dtype: str, pointer: ir.Value) -> list[ir.Value]:
         """Returns this pass's share of 32 floats of this type, widened to float32."""
         builder = self._builder
-        if dtype == "bfloat16":  # it is the high half of a float32
-            words = self._read_words(pointer)
-            halves = [builder.shl(words, filled(self._ints, 16)), builder.and_(words, filled(self._ints, -(2**16)))]
-            return [builder.bitcast(half, self._floats) for half in halves]
+        if dtype == "bfloat16":
+            return self._widen_bfloat16(self._read_words(pointer))
         if dtype == "float16":
             narrow_type = ir.VectorType(F16, self._shape.lanes)
             return [builder.fpext(builder.read(narrow_type, half), self._floats) for half in self._halves(pointer, 2)]
         return [builder.read(self._floats, half) for half in self._halves(pointer, _WORD_BYTES)]
+
+    def _widen_bfloat16(self, words: ir.Value) -> list[ir.Value]:
+        """Returns the two bfloat16 values of each word, each as the high half of a float32."""
+        builder = self._builder
+        halves = [builder.shl(words, filled(self._ints, 16)), builder.and_(words, filled(self._ints, 0xFFFF0000))]
+        return [builder.bitcast(half, self._floats) for half in halves]
+
+    def _read_float_block(self, pointer: ir.Value) -> Iterator[list[ir.Value]]:
+        """Yields the weights of each input of a block."""
+        if self._format != BFLOAT12:
+            yield self._read_floats(self._format.dtype, pointer)
+            return
+        builder = self._builder
+        implied_bits = filled(self._ints, bfloat12.IMPLIED_BITS)
+        fourth = implied_bits
+        for host in range(BFLOAT12.block_size - 1):
+            words = self._read_words(builder.offset(pointer, host, LANES * _WORD_BYTES))
+            for field in bfloat12.SPARE_FIELDS:
+                if field.host == host:
+                    shift_back = builder.lshr if field.left_shift > 0 else builder.shl
+                    moved = shift_back(words, filled(self._ints, abs(field.left_shift)))
+                    fourth = builder.or_(fourth, builder.and_(moved, filled(self._ints, field.mask)))
+            own_bits = builder.and_(words, filled(self._ints, bfloat12.STORED_BITS))
+            yield self._widen_bfloat16(builder.or_(own_bits, implied_bits))
+        yield self._widen_bfloat16(fourth)
 
     def _read_levels(self, pointer: ir.Value) -> list[ir.Value]:
         """Returns the levels of four inputs, as a byte each, less `_level_shift`."""
@@ -231,7 +277,7 @@ class _Tile:
     def _group_data(self, first: ir.Value, group: ir.Value, group_bytes: int) -> ir.Value:
         """Returns a pointer to a group's scales or zero points, and prefetches those of a later group."""
         pointer = self._builder.offset(first, group, group_bytes)
-        self._builder.prefetch(self._builder.offset(pointer, 8 * CACHE_LINE_BYTES))
+        prefetch(self._builder, self._builder.offset(pointer, 8 * CACHE_LINE_BYTES))
         return pointer
 
     def _prefetch(self, num_bytes: int) -> None:
@@ -239,5 +285,5 @@ class _Tile:
         builder = self._builder
         for _ in range(num_bytes // CACHE_LINE_BYTES):
             address = builder.load(self._prefetch_address)
-            builder.prefetch(address)
+            prefetch(builder, address)
             builder.store(builder.offset(address, self._prefetch_step), self._prefetch_address)

@@ -14,8 +14,9 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic as numba_intrinsic
 from numba.extending import lower_builtin, type_callable
 
+from pipeline.backends.numba import emitter
 from pipeline.backends.numba.arguments import Floats, Rows
-from pipeline.backends.numba.emitter import I32, I64, intrinsic
+from pipeline.backends.numba.emitter import I8, I32, I64, intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Emit = Callable[[Any, ir.IRBuilder, Any, list[ir.Value]], ir.Value | None]  # takes Numba's context and signature too
@@ -121,6 +122,14 @@ as_int32s = _pointer_cast(types.int32)
 def address_of(pointer: types.Type) -> Primitive:
     """Returns a pointer as an integer."""
     return types.int64, lambda context, builder, _, values: builder.ptrtoint(values[0], I64)
+
+
+@primitive
+def prefetch(pointer: types.Type) -> Primitive:
+    """Starts fetching a cache line. The address need not be valid."""
+    return types.void, lambda context, builder, _, values: emitter.prefetch(
+        builder, builder.bitcast(*values, I8.as_pointer())
+    )
 
 
 @jit

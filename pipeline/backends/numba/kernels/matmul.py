@@ -2,7 +2,7 @@
 
 from pipeline.backends.numba.arguments import Floats, MatmulArgs, Product, QuantizeArgs, RoundToFp8Args
 from pipeline.backends.numba.kernels.functions import ROUNDER, magnitude_bits
-from pipeline.backends.numba.kernels.language import as_bytes, as_int32s, call, jit, kernel, on_stack, row_of
+from pipeline.backends.numba.kernels.language import as_bytes, as_int32s, call, jit, kernel, on_stack, prefetch, row_of
 from pipeline.backends.numba.kernels.vectors import (
     Vector,
     first_lane,
@@ -19,7 +19,7 @@ from pipeline.backends.numba.kernels.vectors import (
 )
 from pipeline.backends.numba.sizes import LANES, PANEL_WIDTH, QUANTIZED_BLOCK_EXTRA_BYTES
 
-_PREFETCH_BYTES = 2048  # far enough ahead to hide the memory's latency
+_PREFETCH_BYTES = 4096  # far enough ahead to hide the memory's latency
 _MAX_LEVEL = 127
 _MIN_PEAK = 1e-30  # so that a row of zeros has a scale
 _FP8_PEAK = 256.0  # what a row's largest channel is scaled to, as in the ONNX graphs
@@ -55,7 +55,15 @@ def matmul(args: MatmulArgs, task: int, thread: int) -> None:
         zero_points=args.zero_points.data + panel * args.zero_points.stride,
         group_shift=args.group_shift,
     )
+    if args.has_outliers:
+        prefetch(args.outliers + args.outlier_starts[panel + 1])
     call(args.product, on_stack(product))
+    if args.has_outliers:
+        for index in range(args.outlier_starts[panel], args.outlier_starts[panel + 1]):
+            outlier = args.outliers[index]
+            for row in range(num_rows):
+                x = product.x[row * product.x_stride + outlier.input]
+                product.out[row * product.out_stride + outlier.output] += x * outlier.difference
 
 
 @jit
