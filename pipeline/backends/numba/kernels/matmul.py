@@ -19,7 +19,7 @@ from pipeline.backends.numba.kernels.vectors import (
 )
 from pipeline.backends.numba.sizes import LANES, PANEL_WIDTH, QUANTIZED_BLOCK_EXTRA_BYTES
 
-_PREFETCH_BYTES = 4096  # far enough ahead to hide the memory's latency
+_PREFETCH_BYTES = 8192  # far enough ahead to hide the memory's latency
 _MAX_LEVEL = 127
 _MIN_PEAK = 1e-30  # so that a row of zeros has a scale
 _FP8_PEAK = 256.0  # what a row's largest channel is scaled to, as in the ONNX graphs
