@@ -128,7 +128,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--families", type=names_from(families), default=families, help=f"of {', '.join(families)}")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--override", action="append", default=[], help="for both, such as dtype=int8; may be repeated")
     flags = parser.parse_args()
 
