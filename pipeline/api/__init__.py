@@ -16,7 +16,6 @@ from pipeline.config.compose import compose
 from pipeline.config.overrides import as_overrides
 from pipeline.config.plugins import HydraHooks, has_plugins, job_environment, unused_callback_notes
 from pipeline.errors import Failed
-from pipeline.launch import processes
 from pipeline.planning.generation import MAX_NEW_TOKENS_KEY
 from pipeline.planning.planner import make_plan
 from pipeline.report.choice import is_choice_requested
@@ -110,9 +109,7 @@ def run_config(
     is_new = folder is None
     with job_environment(config.job):
         planned = _with_notes(make_plan(config, until), notes)
-        if folder is None:
-            processes.reconcile_preload(planned)
-        else:
+        if folder is not None:
             planned = _with_sampler_of_stored_answers(planned, StoredRun(folder))
         check_hosts_early(planned)
 

@@ -155,10 +155,6 @@ class Runner(ABC):
     ) -> None:
         """Fetches or compiles what the ranks will load. The driver calls this before it starts them."""
 
-    def can_preload(self) -> bool:
-        """Returns whether a rank may load an engine before the driver has called `prepare`."""
-        return True
-
     def prepare_probe(self) -> None:  # noqa: B027
         """Compiles what `cpu_probe` will time, and logs that. The probe itself would do it unseen."""
 

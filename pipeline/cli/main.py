@@ -27,13 +27,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _import_and_dispatch(argv: Sequence[str]) -> int:
-    """Imports the rest of the command and runs it, and returns the exit code.
+    """Imports the rest of the command and runs it, and returns the exit code."""
+    import datetime  # noqa: F401 - before msgspec, which crashes if Ctrl-C comes while it imports datetime
 
-    Meanwhile, a rank may preload the engine that the same command last used.
-    """
-    from pipeline.launch.preload import preload_last_engine
+    from pipeline.cli.dispatch import dispatch
 
-    with preload_last_engine(argv):
-        from pipeline.cli.dispatch import dispatch
-
-        return dispatch(argv)
+    return dispatch(argv)

@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 import psutil
 
-from pipeline.launch import external_launcher, preload
+from pipeline.launch import external_launcher
 from pipeline.launch.link import KEY_VARIABLE, Rendezvous
-from pipeline.launch.rank_plan import encode_for_preload
 from pipeline.spec.launch import Launch
 from pipeline.spec.plan import Plan
 from pipeline.store.records import RunFolder
@@ -58,12 +57,6 @@ def launcher_env(launch: Launch) -> dict[str, str]:
     return env
 
 
-def reconcile_preload(plan: Plan) -> None:
-    """Ends a preloading rank that does not match this plan, and remembers what the same command should preload."""
-    rebuilding = any(build.stages["build"].action == "build" for build in plan.builds)
-    preload.confirm_or_discard(encode_for_preload(plan), plan.launch.env, rebuilding=rebuilding)
-
-
 def start_launcher(plan: Plan, folder: RunFolder, replica: int, rendezvous: Rendezvous) -> subprocess.Popen[bytes]:
     """Starts a replica's ranks, and returns the launcher's process, or rank 0's if that rank was already running."""
     launch = plan.launch
@@ -76,10 +69,6 @@ def start_launcher(plan: Plan, folder: RunFolder, replica: int, rendezvous: Rend
     log_dir = folder.rank_logs(plan, replica)
     log_dir.mkdir(exist_ok=True)
     with (log_dir / "launcher.log").open("ab") as log:
-        preloaded_rank = preload.take_preloaded_rank(encode_for_preload(plan), env)
-        if preloaded_rank:
-            external_launcher.send_rendezvous(preloaded_rank, str(folder.path), rendezvous.address, rendezvous.key)
-            return preloaded_rank
         return subprocess.Popen(
             (*launch.command, str(folder.path), rendezvous.address, str(replica)),
             env=env | {KEY_VARIABLE: rendezvous.key},

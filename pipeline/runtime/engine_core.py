@@ -125,7 +125,8 @@ class EngineCore(Scheduler):
 
         tokenizer_files = tokenizer.engine_files(folder) if world.rank == 0 else None
         engine_tokenizer = tokenizer.from_files(tokenizer_files) if tokenizer_files else None
-        if engine_tokenizer and plan.expects_grammars and TokenBytes(engine_tokenizer).is_known:
+        expects_grammars = plan.expects_grammars or plan.generation.json_schema
+        if engine_tokenizer and expects_grammars and TokenBytes(engine_tokenizer).is_known:
             llguidance_tokenizer(engine_tokenizer, engine.model.vocab_size)  # made later, it would pause the batch
         super().__init__(executor, cache, engine, engine_tokenizer, speculator)
         self.idle_followers = self._lockstep.idle_followers

@@ -93,7 +93,7 @@ class NewerFormat(Refused):
     """A stored file has a format that only a later release can read."""
 
 
-class _VersionStamp(msgspec.Struct):  # not a Frozen: importing spec would load numpy, and delay a rank's start
+class _VersionStamp(msgspec.Struct):
     """The one field that is read before the rest of a stored file."""
 
     format_version: int

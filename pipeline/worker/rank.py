@@ -10,7 +10,6 @@ import time
 import traceback
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -20,7 +19,6 @@ from pipeline.launch import messages
 from pipeline.launch.external_launcher import detect_external_launcher
 from pipeline.launch.link import Link, connect, sign_mpi_pickles
 from pipeline.launch.messages import CancelRequest, RankError, StartupActivity, StepUpdates, SubmitRequest
-from pipeline.launch.rank_plan import without_workload
 from pipeline.runtime.engine_core import Runtime
 from pipeline.runtime.world import World
 from pipeline.spec.plan import Plan
@@ -35,14 +33,7 @@ _HEARTBEAT_INTERVAL_S = 0.1
 _MAX_MESSAGES_PER_STEP = 1024  # so that a flood of new requests does not hold up the running ones
 
 
-class PreloadedEngine(NamedTuple):
-    """An engine that was loaded while the run was being planned, and what the rank printed meanwhile."""
-
-    runtime: Runtime
-    log_output: bytes
-
-
-def run_rank(run_folder: str, address: str, replica: int = 0, *, preloaded: PreloadedEngine | None = None) -> None:
+def run_rank(run_folder: str, address: str, replica: int = 0) -> None:
     """Runs this rank until the driver at `address` stops it. The process may then exit without returning.
 
     Output goes to the rank's log. Once the driver is reached, an error is logged and sent to the driver, which then
@@ -60,15 +51,9 @@ def run_rank(run_folder: str, address: str, replica: int = 0, *, preloaded: Prel
         layout = launched_layout(plan.engine)
         world = control.join_world(lambda: World(layout))
 
-        if preloaded:
-            sys.stdout.buffer.write(preloaded.log_output + b"the engine was preloaded during planning\n")
-            sys.stdout.flush()
-            runtime = preloaded.runtime
-        else:
-            if plan.device.is_gpu and world.rank == 0:
-                control.send(StartupActivity("loading the engine onto the GPU"))
-            runtime = load_engine(plan, replica, world)
-
+        if plan.device.is_gpu and world.rank == 0:
+            control.send(StartupActivity("loading the engine onto the GPU"))
+        runtime = load_engine(plan, replica, world)
         _serve(runtime, plan, world, control, address)
         _exit_without_teardown(plan, world)
     except BaseException as error:
@@ -96,7 +81,6 @@ def load_engine(plan: Plan, replica: int, world: World) -> Runtime:
     sign its pickles from here on.
     """
     start_time = time.perf_counter()
-    plan = without_workload(plan)
     engine_dir = Path(plan.stages["build"].path or plan.source.name)
     if world.size != world.layout.world_size:
         raise Failed(

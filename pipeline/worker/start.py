@@ -1,7 +1,7 @@
 """Finds out which run a rank belongs to.
 
-A rank that our own launcher starts has the run in its arguments. A preloading rank, or one under the user's own
-launcher, is started before there is a run, and is sent the rendezvous later.
+A rank that our own launcher starts has the run in its arguments. One under the user's own launcher is started
+before there is a run, and is sent the rendezvous later.
 """
 
 import ctypes
@@ -13,16 +13,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
-
-from pipeline.backends import get_backend
 from pipeline.launch.external_launcher import ignore_termination_signals
 from pipeline.launch.link import KEY_VARIABLE
-from pipeline.launch.preload import PRELOAD_FLAG
-from pipeline.runtime.world import World
-from pipeline.spec.plan import Plan
-from pipeline.system.processes import python_module_command
-from pipeline.worker.rank import PreloadedEngine, load_engine, run_rank
+from pipeline.worker.rank import run_rank
 
 _PR_SET_PDEATHSIG = 1
 _RENDEZVOUS_BYTES = 8192  # room for a path, an address and a key
@@ -30,40 +23,15 @@ _BROADCAST_POLL_INTERVAL_S = 0.02
 
 
 def start_rank(arguments: Sequence[str]) -> None:
-    """Runs a rank, given `RUN_FOLDER DRIVER_ADDRESS REPLICA`, or `--preload FD`, or nothing under a user's launcher."""
+    """Runs a rank, given `RUN_FOLDER DRIVER_ADDRESS REPLICA`, or nothing under a user's launcher."""
     with suppress(OSError):  # the OOM killer should take a rank, and leave the driver to report it
         Path("/proc/self/oom_score_adj").write_text("900")
 
     if not arguments:
         _run_under_external_launcher()
-    elif arguments[0] == PRELOAD_FLAG:
-        _preload_and_run(int(arguments[1]))
     else:
         run_folder, address, replica = arguments
         run_rank(run_folder, address, int(replica))
-
-
-def _preload_and_run(plan_fd: int) -> None:
-    """Loads the engine of the plan in a file descriptor, and runs it if the driver then sends a rendezvous.
-
-    If the load failed or had to wait for the driver, this process is replaced by a fresh worker for that run.
-    """
-    _die_with_parent()
-    preloaded = None
-    with suppress(Exception), os.fdopen(plan_fd, "rb") as plan_file:
-        plan = msgspec.json.decode(plan_file.read(), type=Plan)
-        if get_backend(plan.engine.backend).runner.can_preload():
-            runtime = load_engine(plan, 0, World(plan.engine.parallel))
-            preloaded = PreloadedEngine(runtime, Path("/proc/self/fd/1").read_bytes())
-
-    rendezvous = _accept_rendezvous(sys.stdin.buffer.read())
-    if not rendezvous:
-        return
-    run_folder, address = rendezvous
-    if not preloaded:  # a fresh process either loads the engine, or reports the fault in the usual way
-        command, _ = python_module_command("pipeline.worker")
-        os.execv(sys.executable, [*command, run_folder, address, "0"])
-    run_rank(run_folder, address, preloaded=preloaded)
 
 
 def _run_under_external_launcher() -> None:

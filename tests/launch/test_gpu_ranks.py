@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 
 import pipeline
-from pipeline.launch.rank_plan import encode_for_preload
 from pipeline.launch.supervisor import startup_timeout_s
 from pipeline.stages.observer import Observer
 
@@ -37,11 +36,9 @@ def test_a_short_stall_timeout_leaves_a_gpu_time_to_compile(llama):
     assert startup_timeout_s(pipeline.plan(short)) < 30
 
 
-def test_each_replica_has_its_own_gpus_and_none_is_preloaded(llama):
+def test_each_replica_has_its_own_gpus(llama):
     plan = pipeline.plan([llama.override, *ON_A_GPU, "parallel=tp2", "parallel.dp=2"])
     assert [plan.of_replica(number).launch.devices for number in range(2)] == [(0, 1), (2, 3)]
-    assert encode_for_preload(pipeline.plan([llama.override, *ON_A_GPU])) is None
-    assert encode_for_preload(pipeline.plan([llama.override, "backend=torch", "hardware=cpu"]))
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -45,12 +45,11 @@ def fail():
 
 
 def test_a_later_command_needs_only_the_marker(compiler_calls):
-    runner = get_backend("numba").runner
     statuses = []
-    assert not runner.can_preload()
+    assert not compiler.is_compiled()
     compiler.compile_kernels(statuses.append)
     assert COMPILING in statuses[0]
-    assert runner.can_preload()
+    assert compiler.is_compiled()
 
     (writable_folder() / code_cache._file_name("ir")).unlink()
     compiler.compile_kernels(pytest.fail)

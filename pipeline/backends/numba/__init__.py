@@ -74,12 +74,6 @@ class NumbaRunner(ExecutorRunner):
 
         compile_kernels(report_status, report_progress)
 
-    def can_preload(self) -> bool:
-        """Returns whether the kernels are compiled. A preloading rank is unseen, and may be killed half way."""
-        from pipeline.backends.numba.compiler import is_compiled
-
-        return is_compiled()
-
     def prepare_probe(self) -> None:
         from pipeline.backends.numba.compiler import compile_kernels
 
