@@ -7,10 +7,10 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from pipeline.backends.numba.allocation import lazy_zeros
 from pipeline.backends.numba.arguments import RowBatch, Rows
 from pipeline.backends.numba.program import ONCE
 from pipeline.backends.numba.sizes import row_stride
-from pipeline.backends.numba.weights import lazy_zeros
 from pipeline.spec.base import Array
 
 

@@ -6,12 +6,12 @@ import numpy as np
 
 from pipeline.backends.numba import arguments
 from pipeline.backends.numba.activations import Activations, RowSet, rows_of
+from pipeline.backends.numba.allocation import lazy_zeros
 from pipeline.backends.numba.arguments import QueryTile, Rows, TokenInfo
 from pipeline.backends.numba.formats import PanelFormat
 from pipeline.backends.numba.machine_code import product_function
 from pipeline.backends.numba.program import KernelProgram
 from pipeline.backends.numba.sizes import BLOCK_SIZE, KEYS_PER_CHUNK, MAX_SERIAL_ROWS, PANEL_WIDTH, AttentionSizes
-from pipeline.backends.numba.weights import lazy_zeros
 from pipeline.graph.positions import alibi_slopes, engine_rotary_tables
 from pipeline.runtime.step import BlockCopy, PagedStep
 from pipeline.spec.artifacts import EngineSpec

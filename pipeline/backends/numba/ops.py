@@ -7,6 +7,7 @@ import numpy as np
 
 from pipeline.backends.numba import arguments
 from pipeline.backends.numba.activations import Activations, BufferPool, RowSet
+from pipeline.backends.numba.allocation import lazy_zeros
 from pipeline.backends.numba.arguments import ActivationKind, Panels, RowBatch, Rows
 from pipeline.backends.numba.attention import KvBlocks, PagedAttention
 from pipeline.backends.numba.formats import StoredArray, StoredRows
@@ -19,7 +20,7 @@ from pipeline.backends.numba.sizes import (
     StepCapacity,
     round_up,
 )
-from pipeline.backends.numba.weights import MappedWeights, lazy_zeros
+from pipeline.backends.numba.weights import MappedWeights
 from pipeline.graph.ops import Ops
 from pipeline.runtime.step import PagedStep
 from pipeline.runtime.world import World

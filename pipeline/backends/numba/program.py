@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.backends.numba.allocation import lazy_zeros
 from pipeline.backends.numba.arguments import QUEUE_STRIDE, Instruction, Pool
 from pipeline.backends.numba.machine_code import kernel_address
 from pipeline.backends.numba.processor import Processor
-from pipeline.backends.numba.weights import lazy_zeros
 from pipeline.spec.base import Array
 
 ONCE = np.ones(1, np.int64)  # the `num_items` of an instruction whose number of tasks is fixed

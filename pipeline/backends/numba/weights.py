@@ -1,13 +1,12 @@
 """Maps one rank's packed weights into memory. Nothing is copied, so replicas on a host share the pages."""
 
-import math
 import mmap
-from contextlib import suppress
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
+from pipeline.backends.numba.allocation import advise_huge_pages
 from pipeline.backends.numba.formats import INDEX_FILE, WEIGHTS_FILE, StoredArray, WeightIndex
 from pipeline.models.tensors import numpy_dtype
 from pipeline.spec.base import Array
@@ -27,17 +26,3 @@ class MappedWeights:
     def view(self, stored: StoredArray) -> Array:
         """Returns a stored array, as a read-only view of the file."""
         return np.ndarray(stored.shape, numpy_dtype(stored.dtype), self._mapping, stored.offset)
-
-
-def advise_huge_pages(mapping: mmap.mmap) -> None:
-    """Asks for huge pages, with which reading through memory misses the TLB far less often."""
-    with suppress(OSError):  # the kernel was built without them
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-
-
-def lazy_zeros(*shape: int, huge_pages: bool = False) -> Array:
-    """Returns float32 zeros that start at a cache line, and take memory only where they are written."""
-    mapping = mmap.mmap(-1, 4 * math.prod(shape), flags=mmap.MAP_PRIVATE)
-    if huge_pages:
-        advise_huge_pages(mapping)
-    return np.frombuffer(mapping, np.float32).reshape(shape)
