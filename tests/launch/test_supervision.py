@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 import pipeline
+from pipeline.backends.numba.allocation import lazy_zeros
 from pipeline.backends.numba.formats import INDEX_FILE
-from pipeline.backends.numba.weights import lazy_zeros
 from pipeline.launch import processes
 from pipeline.runtime.contiguous.step import SlotStep, check_step
 from pipeline.spec.artifacts import Limits
