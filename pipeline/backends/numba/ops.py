@@ -1,24 +1,17 @@
 """The decoder's operations, recorded once as a program of kernels that every step then runs."""
 
-import math
-from typing import Any
-
 import numpy as np
 
 from pipeline.backends.numba import arguments
-from pipeline.backends.numba.activations import Activations, BufferPool, RowSet
-from pipeline.backends.numba.allocation import lazy_zeros
-from pipeline.backends.numba.arguments import ActivationKind, Panels, RowBatch, Rows
+from pipeline.backends.numba.activations import Activations, RowSet
+from pipeline.backends.numba.arguments import ActivationKind, Rows
 from pipeline.backends.numba.attention import KvBlocks, PagedAttention
-from pipeline.backends.numba.formats import StoredArray, StoredRows
-from pipeline.backends.numba.machine_code import product_function
+from pipeline.backends.numba.experts import record_experts
 from pipeline.backends.numba.program import KernelProgram, ThreadPool
+from pipeline.backends.numba.projections import Projections
+from pipeline.backends.numba.recorder import Recorder
 from pipeline.backends.numba.sizes import (
-    MAX_SERIAL_ROWS,
-    PANEL_WIDTH,
-    QUANTIZED_BLOCK_EXTRA_BYTES,
     StepCapacity,
-    round_up,
 )
 from pipeline.backends.numba.weights import MappedWeights
 from pipeline.graph.ops import Ops
@@ -47,8 +40,8 @@ class NumbaOps(Ops[Activations]):
         self._logit_rows = RowSet.dense(sizes.logit_rows)
         self._token_ids = np.zeros(sizes.tokens, np.int64)
         self._logit_indices = np.zeros(sizes.logit_rows, np.int64)
-        self._buffers = BufferPool()
-        self._no_bias = lazy_zeros(PANEL_WIDTH)
+        self._recorder = Recorder(self.program)
+        self._projections = Projections(self._recorder, weights)
         self._attention = PagedAttention(engine, shard, cache, self._tokens, self.program, pool.num_threads)
 
     def set_step(self, step: PagedStep) -> None:
@@ -61,16 +54,7 @@ class NumbaOps(Ops[Activations]):
 
     def new_hidden_state(self) -> Activations:
         """Returns a buffer for the hidden state of a step's tokens."""
-        return self._buffers.new(self._tokens, self._model.hidden_size)
-
-    def _like(self, x: Activations, width: int | None = None) -> Activations:
-        """Returns a buffer with x's rows, and with its width unless another is given."""
-        return self._buffers.new(x.row_set, width or x.width)
-
-    def _for_each_row(self, out: Activations, args: Any) -> Activations:
-        """Records a kernel that has a task for each row of `out`, and returns `out`."""
-        self.program.add_kernel(args, out.row_set.num_rows, max_serial_tasks=MAX_SERIAL_ROWS)
-        return out
+        return self._recorder.buffers.new(self._tokens, self._model.hidden_size)
 
     def embed(self, name: str) -> Activations:
         return self._look_up(name, self._token_ids)
@@ -92,18 +76,18 @@ class NumbaOps(Ops[Activations]):
         return out
 
     def add(self, x: Activations, y: Activations) -> Activations:
-        out = self._like(x)
-        return self._for_each_row(out, arguments.AddArgs(x.rows, y.rows, out.rows))
+        out = self._recorder.like(x)
+        return self._recorder.for_each_row(out, arguments.AddArgs(x.rows, y.rows, out.rows))
 
     def scale(self, x: Activations, factor: float) -> Activations:
         if factor == 1:
             return x
-        out = self._like(x)
-        return self._for_each_row(out, arguments.ScaleArgs(x.rows, out.rows, float(factor), cap=0.0))
+        out = self._recorder.like(x)
+        return self._recorder.for_each_row(out, arguments.ScaleArgs(x.rows, out.rows, float(factor), cap=0.0))
 
     def norm(self, x: Activations, name: str) -> Activations:
-        out = self._like(x)
-        return self._for_each_row(out, self._norm_args(x.rows, out.rows, name))
+        out = self._recorder.like(x)
+        return self._recorder.for_each_row(out, self._norm_args(x.rows, out.rows, name))
 
     def _norm_args(self, x: Rows, out: Rows, name: str) -> arguments.NormArgs:
         """Returns the named norm's arguments. Its weight's length says whether a token or each head is normalized."""
@@ -114,77 +98,18 @@ class NumbaOps(Ops[Activations]):
 
     def linear(self, x: Activations, name: str) -> Activations:
         if self._rounds_to_fp8:
-            rounded = self._like(x)
-            x = self._for_each_row(rounded, arguments.RoundToFp8Args(x.rows, rounded.rows))
-        return self._project(x, name)
+            rounded = self._recorder.like(x)
+            x = self._recorder.for_each_row(rounded, arguments.RoundToFp8Args(x.rows, rounded.rows))
+        return self._projections.record(x, name)
 
     def partial_linear(self, x: Activations, name: str) -> Activations:
         return self.linear(x, name)  # the other ranks were built without the bias
-
-    def _project(self, x: Activations, name: str) -> Activations:
-        """Returns x times the named matrix, plus its bias.
-
-        The matrix's parts run from left to right, so each overwrites the padding that the one before it wrote.
-        """
-        parts = self._weights.matrices[name]
-        width = sum(part.num_rows for part in parts)
-        out = self._buffers.new(x.row_set, width, padded_width=width + PANEL_WIDTH - 1)
-        inputs: dict[tuple[int, StoredArray | None], Activations] = {}
-        start = 0
-        for part in parts:
-            key = (part.format.block_size, part.order)
-            if key not in inputs:
-                inputs[key] = self._prepare_input(x, part)
-            args = self._matmul_args(inputs[key], out.columns(start, part.num_rows), part)
-            self.program.add_kernel(args, x.row_set.num_batches, tasks_per_item=args.num_panels)
-            start += part.num_rows
-        return out
-
-    def _prepare_input(self, x: Activations, part: StoredRows) -> Activations:
-        """Returns x as the part's product takes it: in the order of its columns, and for integers, rounded to int8."""
-        if part.order:
-            ordered = self._like(x, part.depth)
-            order = self._weights.view(part.order)
-            x = self._for_each_row(ordered, arguments.GatherColumnsArgs(x.rows, ordered.rows, order))
-        if not part.format.is_integer:
-            return x
-        block_size = part.format.block_size
-        num_bytes = part.depth // block_size * (block_size + QUANTIZED_BLOCK_EXTRA_BYTES)
-        blocks = self._like(x, num_bytes // x.array.itemsize)
-        return self._for_each_row(blocks, arguments.QuantizeArgs(x.rows, blocks.rows, block_size))
-
-    def _matmul_args(self, x: Activations, out: Rows, part: StoredRows) -> arguments.MatmulArgs:
-        """Returns the arguments that multiply x by one part of a matrix."""
-        product = product_function(part.format)
-        return arguments.MatmulArgs(
-            x=x.rows,
-            out=out,
-            batches=x.row_set.batches,
-            product=product.address,
-            tile_rows=product.tile_rows,
-            num_panels=round_up(part.num_rows, PANEL_WIDTH) // PANEL_WIDTH,
-            depth=part.depth,
-            weights=self._panels(part.weights),
-            scales=self._panels(part.scales),
-            zero_points=self._panels(part.zero_points),
-            group_shift=(part.group_size // part.format.block_size).bit_length() - 1,
-            bias=self._weights.view(part.bias) if part.bias else self._no_bias,
-            bias_stride=PANEL_WIDTH if part.bias else 0,
-            has_outliers=part.outliers is not None,
-            outliers=part.outliers and self._weights.view(part.outliers),
-            outlier_starts=part.outlier_starts and self._weights.view(part.outlier_starts),
-        )
-
-    def _panels(self, stored: StoredArray | None) -> Panels:
-        if stored is None:
-            return Panels(None, 0)
-        return Panels(self._weights.view(stored), stored.shape[1])
 
     def qk_norm(self, qkv: Activations, name: str) -> Activations:
         """Returns qkv, with its queries and keys normalized in place."""
         q_width, k_width = self._qk_widths()
         for norm, heads in (("q_layernorm", qkv.columns(0, q_width)), ("k_layernorm", qkv.columns(q_width, k_width))):
-            self._for_each_row(qkv, self._norm_args(heads, heads, f"{name}.{norm}"))
+            self._recorder.for_each_row(qkv, self._norm_args(heads, heads, f"{name}.{norm}"))
         return qkv
 
     def _qk_widths(self) -> tuple[int, int]:
@@ -208,7 +133,7 @@ class NumbaOps(Ops[Activations]):
         k = qkv.columns(k_start, len(shard.kv_heads) * head_size)
         v = qkv.columns(q_width + k_width, k.width)
 
-        out = self._like(qkv, q.width)
+        out = self._recorder.like(qkv, q.width)
         self._attention.record((q, k, v), out, layer, how, self._weights.tensors.get(f"{name}.sinks.weight"))
         return out
 
@@ -219,47 +144,12 @@ class NumbaOps(Ops[Activations]):
         return self._activate(x, width, is_gated=True)
 
     def _activate(self, x: Activations, width: int, *, is_gated: bool) -> Activations:
-        out = self._like(x, width)
+        out = self._recorder.like(x, width)
         kind = ActivationKind[self._model.activation.upper()]
-        return self._for_each_row(out, arguments.ActivateArgs(x.rows, out.rows, kind, is_gated))
+        return self._recorder.for_each_row(out, arguments.ActivateArgs(x.rows, out.rows, kind, is_gated))
 
     def experts(self, x: Activations, name: str, how: Experts) -> Activations:
-        """Returns the weighted sum of each token's experts. Each expert multiplies only the tokens that chose it."""
-        capacity = x.row_set.capacity * how.chosen
-        experts, row_of_assignment, token_of_row = np.zeros((3, capacity), np.int64)
-        weights = np.zeros(capacity, np.float32)
-        router_logits = self._project(x, f"{name}.router")
-        choose = arguments.ChooseExpertsArgs(router_logits.rows, how.chosen, how.normalised, experts, weights)
-        self._for_each_row(router_logits, choose)
-
-        batches = np.zeros((how.count, len(RowBatch._fields)), np.int64)
-        rows = RowSet(capacity, np.zeros(1, np.int64), batches, np.zeros(1, np.int64))
-        sort = arguments.SortByExpertArgs(
-            num_tokens=x.row_set.num_rows,
-            num_chosen=how.chosen,
-            num_experts=how.count,
-            experts=experts,
-            next_rows=np.zeros(how.count, np.int64),
-            row_of_assignment=row_of_assignment,
-            token_of_row=token_of_row,
-            num_rows=rows.num_rows,
-            batches=rows.batches,
-            num_batches=rows.num_batches,
-        )
-        self.program.add_kernel(sort)
-
-        fc_out = self._project(self._gather_rows(x, token_of_row, rows), f"{name}.fc")
-        activated = self._like(fc_out, fc_out.width // 2)
-        constants = map(float, (how.alpha, how.beta, how.limit or math.inf))
-        self._for_each_row(activated, arguments.SwigluArgs(fc_out.rows, activated.rows, *constants))
-        outputs = self._project(activated, f"{name}.proj")
-        out = self._like(x)
-        combine = arguments.CombineExpertsArgs(outputs.rows, out.rows, how.chosen, row_of_assignment, weights)
-        return self._for_each_row(out, combine)
-
-    def _gather_rows(self, x: Activations, indices: Array, row_set: RowSet) -> Activations:
-        out = self._buffers.new(row_set, x.width)
-        return self._for_each_row(out, arguments.GatherRowsArgs(x.rows, out.rows, indices))
+        return record_experts(self._recorder, self._projections, x, name, how)
 
     def all_reduce(self, x: Activations) -> Activations:
         """Returns x, summed in place in the order of the ranks. MPI's own order would depend on the step's size."""
@@ -277,10 +167,10 @@ class NumbaOps(Ops[Activations]):
         return x
 
     def select_logit_tokens(self, x: Activations) -> Activations:
-        return self._gather_rows(x, self._logit_indices, self._logit_rows)
+        return self._recorder.gather_rows(x, self._logit_indices, self._logit_rows)
 
     def to_logits(self, x: Activations, scale: float, cap: float | None) -> Activations:
         """Returns this rank's share of the logits, scaled and soft-capped in place."""
         if scale == 1 and not cap:
             return x
-        return self._for_each_row(x, arguments.ScaleArgs(x.rows, x.rows, float(scale), float(cap or 0)))
+        return self._recorder.for_each_row(x, arguments.ScaleArgs(x.rows, x.rows, float(scale), float(cap or 0)))
