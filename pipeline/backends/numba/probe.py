@@ -13,12 +13,13 @@ from pipeline.backends import cpu_probe
 from pipeline.backends.cpu_probe import MATRIX_WIDTH, NARROW_SHARD, ProbeRequest, StepShape, TimedCall
 from pipeline.backends.numba import formats, packing
 from pipeline.backends.numba.attention import KvBlocks
-from pipeline.backends.numba.builder import append_array, build_engine, rank_folder
+from pipeline.backends.numba.builder import build_engine, rank_folder
 from pipeline.backends.numba.formats import PanelFormat, StoredRows, WeightIndex
 from pipeline.backends.numba.memory import kv_pool
 from pipeline.backends.numba.ops import NumbaOps
 from pipeline.backends.numba.program import shared_pool
 from pipeline.backends.numba.sizes import BLOCK_SIZE, AttentionSizes
+from pipeline.backends.numba.weight_file import append_array
 from pipeline.backends.numba.weights import MappedWeights
 from pipeline.graph.decoder import Decoder
 from pipeline.models.tensors import numpy_dtype
