@@ -10,17 +10,13 @@ from typing import NamedTuple, get_type_hints
 
 from llvmlite import ir
 
-from pipeline.backends.numba import bfloat12
 from pipeline.backends.numba.arguments import Product
 from pipeline.backends.numba.dot_products import choose_dot_product
-from pipeline.backends.numba.emitter import F16, F32, I8, I32, I64, POINTER, Emitter, filled, fma, prefetch, splat
+from pipeline.backends.numba.emitter import F32, I32, I64, POINTER, Emitter, filled, fma, prefetch, splat
 from pipeline.backends.numba.formats import BFLOAT12, INPUTS_PER_DOT, PanelFormat
+from pipeline.backends.numba.panel_reader import HALVES, WORD_BYTES, PanelReader
 from pipeline.backends.numba.processor import Processor
-from pipeline.backends.numba.sizes import CACHE_LINE_BYTES, LANES, PANEL_WIDTH, QUANTIZED_BLOCK_EXTRA_BYTES
-from pipeline.spec.sizes import DTYPE_BITS
-
-_WORD_BYTES = 4  # a float32, or the four bytes in a lane of a dot product
-_HALVES = (0, 1)  # a tile has a vector of outputs from each half of the panel
+from pipeline.backends.numba.sizes import CACHE_LINE_BYTES, LANES, QUANTIZED_BLOCK_EXTRA_BYTES
 
 _Sums = list[list[ir.Value]]  # a tile's variables, by row and by half of the panel
 
@@ -76,6 +72,8 @@ class _Prefetch(NamedTuple):
 class _Tile:
     """Emits the code for one tile."""
 
+    _panel: PanelReader  # set by `emit`, inside the loop over the passes
+
     def __init__(
         self,
         builder: Emitter,
@@ -93,7 +91,6 @@ class _Tile:
         self._first_row = first_row
         self._dot = choose_dot_product(processor, weight_format.bits)
         self._floats = ir.VectorType(F32, shape.lanes)
-        self._ints = ir.VectorType(I32, shape.lanes)
         self._num_passes = LANES // shape.lanes
 
         self._prefetch_address = prefetching.next_address
@@ -108,18 +105,22 @@ class _Tile:
         add_block = self._add_integer_block if self._format.is_integer else self._add_float_block
 
         with builder.loop(I64(self._num_passes)) as pass_index:
-            self._first_lane = builder.mul(pass_index, I64(self._shape.lanes))
+            lanes = self._shape.lanes
+            first_lane = builder.mul(pass_index, I64(lanes))
+            self._panel = PanelReader(
+                builder, self._format, product, first_lane, lanes, takes_signed_levels=self._dot.takes_signed_levels
+            )
             sums = [list(map(builder.variable, row)) for row in self._first_sums()]
             with builder.loop(builder.udiv(product.depth, I64(self._format.block_size))) as block:
                 add_block(sums, x_rows, builder.opaque(block))
             for row, results in zip(self._rows(product.out, product.out_stride), self._results(sums), strict=True):
-                for pointer, result in zip(self._halves(row, _WORD_BYTES), results, strict=True):
+                for pointer, result in zip(self._panel.halves(row, WORD_BYTES), results, strict=True):
                     builder.store(result, pointer, align=1)
 
     def _first_sums(self) -> list[list[ir.Value]]:
         """Returns what the sums start from. Those of bfloat12 are yet to be scaled, so they start from zero."""
         if self._format == BFLOAT12:
-            return [[filled(self._floats, 0.0) for _ in _HALVES] for _ in range(self._shape.rows)]
+            return [[filled(self._floats, 0.0) for _ in HALVES] for _ in range(self._shape.rows)]
         return list(self._read_initial())
 
     def _results(self, sums: _Sums) -> Iterator[list[ir.Value]]:
@@ -128,24 +129,24 @@ class _Tile:
         if self._format != BFLOAT12:
             yield from totals
             return
-        scales = self._read_scales(I64(0))
+        scales = self._panel.read_scales(I64(0))
         for row_totals, initial in zip(totals, self._read_initial(), strict=True):
-            yield [fma(self._builder, row_totals[half], scales[half], initial[half]) for half in _HALVES]
+            yield [fma(self._builder, row_totals[half], scales[half], initial[half]) for half in HALVES]
 
     def _read_initial(self) -> Iterator[list[ir.Value]]:
         """Yields each row's share of `Product.initial`."""
         for row in self._rows(self._product.initial, self._product.initial_stride):
-            yield self._read_floats("float32", row)
+            yield self._panel.read_floats("float32", row)
 
     def _add_float_block(self, sums: _Sums, x_rows: list[ir.Value], index: ir.Value) -> None:
         """Adds one block's products to the sums."""
         builder = self._builder
         block_size = self._format.block_size
         weights = builder.offset(self._product.weights, index, self._format.panel_bytes(block_size))
-        x_blocks = [builder.offset(row, index, block_size * _WORD_BYTES) for row in x_rows]
-        for offset, halves in enumerate(self._read_float_block(weights)):
+        x_blocks = [builder.offset(row, index, block_size * WORD_BYTES) for row in x_rows]
+        for offset, halves in enumerate(self._panel.read_float_block(weights)):
             for x_block, row_sums in zip(x_blocks, sums, strict=True):
-                x = self._broadcast(F32, x_block, offset * _WORD_BYTES)
+                x = self._broadcast(F32, x_block, offset * WORD_BYTES)
                 for half, total in zip(halves, row_sums, strict=True):
                     builder.store(fma(builder, half, x, builder.load(total)), total)
         self._prefetch(self._format.panel_bytes(block_size))
@@ -159,126 +160,38 @@ class _Tile:
         group = builder.lshr(index, self._product.group_shift)
 
         # sum((level - zero point) * x) = zero point * -sum(x) + sum(level * x)
-        zero_points = self._read_zero_points(group)
+        zero_points = self._panel.read_zero_points(group)
         dots = []
         for x_block in x_blocks:
-            minus_sum = self._broadcast(I32, x_block, block_size + _WORD_BYTES)
+            minus_sum = self._broadcast(I32, x_block, block_size + WORD_BYTES)
             dots.append([builder.variable(builder.mul(half, minus_sum)) for half in zero_points])
 
         with builder.loop(I64(block_size // INPUTS_PER_DOT)) as step:
             step = builder.opaque(step)
             step_bytes = self._format.panel_bytes(INPUTS_PER_DOT)
-            levels = self._read_levels(builder.offset(weights, step, step_bytes))
+            levels = self._panel.read_levels(builder.offset(weights, step, step_bytes))
             for x_block, row_dots in zip(x_blocks, dots, strict=True):
                 x = self._broadcast(I32, builder.offset(x_block, step, INPUTS_PER_DOT))
                 for half, dot in zip(levels, row_dots, strict=True):
                     builder.store(self._dot(builder, builder.load(dot), half, x), dot)
             self._prefetch(step_bytes)
 
-        scales = self._read_scales(group)
+        scales = self._panel.read_scales(group)
         for x_block, row_dots, row_sums in zip(x_blocks, dots, sums, strict=True):
             x_scale = self._broadcast(F32, x_block, block_size)
             for dot, scale, total in zip(row_dots, scales, row_sums, strict=True):
                 scaled = builder.fmul(builder.sitofp(builder.load(dot), self._floats), scale)
                 builder.store(fma(builder, scaled, x_scale, builder.load(total)), total)
 
-    # Reading a panel. Each of these returns a vector for either half.
-
-    def _read_floats(self, dtype: str, pointer: ir.Value) -> list[ir.Value]:
-        """Returns this pass's share of 32 floats of this type, widened to float32."""
-        builder = self._builder
-        if dtype == "bfloat16":
-            return self._widen_bfloat16(self._read_words(pointer))
-        if dtype == "float16":
-            narrow_type = ir.VectorType(F16, self._shape.lanes)
-            return [builder.fpext(builder.read(narrow_type, half), self._floats) for half in self._halves(pointer, 2)]
-        return [builder.read(self._floats, half) for half in self._halves(pointer, _WORD_BYTES)]
-
-    def _widen_bfloat16(self, words: ir.Value) -> list[ir.Value]:
-        """Returns the two bfloat16 values of each word, each as the high half of a float32."""
-        builder = self._builder
-        halves = [builder.shl(words, filled(self._ints, 16)), builder.and_(words, filled(self._ints, 0xFFFF0000))]
-        return [builder.bitcast(half, self._floats) for half in halves]
-
-    def _read_float_block(self, pointer: ir.Value) -> Iterator[list[ir.Value]]:
-        """Yields the weights of each input of a block."""
-        if self._format != BFLOAT12:
-            yield self._read_floats(self._format.dtype, pointer)
-            return
-        builder = self._builder
-        implied_bits = filled(self._ints, bfloat12.IMPLIED_BITS)
-        fourth = implied_bits
-        for host in range(BFLOAT12.block_size - 1):
-            words = self._read_words(builder.offset(pointer, host, LANES * _WORD_BYTES))
-            for field in bfloat12.SPARE_FIELDS:
-                if field.host == host:
-                    shift_back = builder.lshr if field.left_shift > 0 else builder.shl
-                    moved = shift_back(words, filled(self._ints, abs(field.left_shift)))
-                    fourth = builder.or_(fourth, builder.and_(moved, filled(self._ints, field.mask)))
-            own_bits = builder.and_(words, filled(self._ints, bfloat12.STORED_BITS))
-            yield self._widen_bfloat16(builder.or_(own_bits, implied_bits))
-        yield self._widen_bfloat16(fourth)
-
-    def _read_levels(self, pointer: ir.Value) -> list[ir.Value]:
-        """Returns the levels of four inputs, as a byte each, less `_level_shift`."""
-        builder = self._builder
-        if self._format.bits == 4:
-            words = self._read_words(pointer)
-            low_nibbles = filled(self._ints, 0x0F0F0F0F)
-            return [builder.and_(half, low_nibbles) for half in (words, builder.lshr(words, filled(self._ints, 4)))]
-        sign_bits = filled(self._ints, 0x01010101 * self._level_shift)
-        return [builder.xor(builder.read(self._ints, half), sign_bits) for half in self._halves(pointer, _WORD_BYTES)]
-
-    def _read_zero_points(self, group: ir.Value) -> list[ir.Value]:
-        """Returns a group's zero points as int32, less `_level_shift`."""
-        builder = self._builder
-        if self._format.has_zero_points:
-            pointer = self._group_data(self._product.zero_points, group, PANEL_WIDTH)
-            bytes_type = ir.VectorType(I8, self._shape.lanes)
-            halves = [builder.zext(builder.read(bytes_type, half), self._ints) for half in self._halves(pointer, 1)]
-        else:
-            halves = [filled(self._ints, 2 ** (self._format.bits - 1)) for _ in _HALVES]
-        return [builder.sub(half, filled(self._ints, self._level_shift)) for half in halves]
-
-    def _read_scales(self, group: ir.Value) -> list[ir.Value]:
-        """Returns a group's scales as float32."""
-        dtype = self._format.scale_dtype
-        assert dtype
-        pointer = self._group_data(self._product.scales, group, PANEL_WIDTH * DTYPE_BITS[dtype] // 8)
-        return self._read_floats(dtype, pointer)
-
-    @property
-    def _level_shift(self) -> int:
-        """Returns what is subtracted from a level, so that the dot product can take it."""
-        return 128 if self._format.bits == 8 and self._dot.takes_signed_levels else 0
-
-    # Addresses
-
     def _rows(self, first: ir.Value, stride: ir.Value) -> list[ir.Value]:
         """Returns a pointer to each of the tile's rows, in a matrix with a stride of so many floats."""
         builder = self._builder
         indices = [builder.add(self._first_row, I64(row)) for row in range(self._shape.rows)]
-        return [builder.offset(first, builder.mul(index, stride), _WORD_BYTES) for index in indices]
-
-    def _halves(self, pointer: ir.Value, item_bytes: int) -> Iterator[ir.Value]:
-        """Yields a pointer to this pass's outputs in either half of 32 items."""
-        first = self._builder.offset(pointer, self._first_lane, item_bytes)
-        for half in _HALVES:
-            yield self._builder.offset(first, half * LANES, item_bytes)
-
-    def _read_words(self, pointer: ir.Value) -> ir.Value:
-        """Returns this pass's share of 16 words, in which the panel's two halves are interleaved."""
-        return self._builder.read(self._ints, self._builder.offset(pointer, self._first_lane, _WORD_BYTES))
+        return [builder.offset(first, builder.mul(index, stride), WORD_BYTES) for index in indices]
 
     def _broadcast(self, scalar_type: ir.Type, pointer: ir.Value, offset: int = 0) -> ir.Value:
         """Returns a vector that has the scalar at this address in every lane."""
         return splat(self._builder, self._builder.read(scalar_type, pointer, offset), self._shape.lanes)
-
-    def _group_data(self, first: ir.Value, group: ir.Value, group_bytes: int) -> ir.Value:
-        """Returns a pointer to a group's scales or zero points, and prefetches those of a later group."""
-        pointer = self._builder.offset(first, group, group_bytes)
-        prefetch(self._builder, self._builder.offset(pointer, 8 * CACHE_LINE_BYTES))
-        return pointer
 
     def _prefetch(self, num_bytes: int) -> None:
         """Does this tile's share of the prefetching, for so many bytes of weights that it reads."""
