@@ -144,8 +144,8 @@ class PagedAttention:
             block_tables=plan.block_tables,
             product=product_function(PanelFormat("float32")).address,
             zeros=self._zeros,
-            scale=float(how.scale),
-            cap=float(self._model.score_cap or 0),
+            scale=how.scale,
+            cap=self._model.score_cap or 0,
             window=how.window or self._max_seq_len,
             slopes=self._slopes,
         )

@@ -41,8 +41,8 @@ def record_experts(
 
     fc_out = projections.record(recorder.gather_rows(x, sort.token_of_row, rows), f"{name}.fc")
     activated = recorder.like(fc_out, fc_out.width // 2)
-    constants = map(float, (how.alpha, how.beta, how.limit or math.inf))
-    recorder.for_each_row(activated, arguments.SwigluArgs(fc_out.rows, activated.rows, *constants))
+    swiglu = arguments.SwigluArgs(fc_out.rows, activated.rows, how.alpha, how.beta, how.limit or math.inf)
+    recorder.for_each_row(activated, swiglu)
     outputs = projections.record(activated, f"{name}.proj")
     out = recorder.like(x)
     combine = arguments.CombineExpertsArgs(outputs.rows, out.rows, how.chosen, sort.row_of_assignment, weights)

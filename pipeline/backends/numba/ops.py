@@ -83,7 +83,7 @@ class NumbaOps(Ops[Activations]):
         if factor == 1:
             return x
         out = self._recorder.like(x)
-        return self._recorder.for_each_row(out, arguments.ScaleArgs(x.rows, out.rows, float(factor), cap=0.0))
+        return self._recorder.for_each_row(out, arguments.ScaleArgs(x.rows, out.rows, factor, cap=0.0))
 
     def norm(self, x: Activations, name: str) -> Activations:
         out = self._recorder.like(x)
@@ -94,7 +94,7 @@ class NumbaOps(Ops[Activations]):
         weight = self._weights.tensors[f"{name}.weight"]
         is_layer_norm = self._model.norm == "layer"
         bias = self._weights.tensors[f"{name}.bias"] if is_layer_norm else None
-        return arguments.NormArgs(x, out, len(weight), weight, bias, is_layer_norm, float(self._model.norm_eps))
+        return arguments.NormArgs(x, out, len(weight), weight, bias, is_layer_norm, self._model.norm_eps)
 
     def linear(self, x: Activations, name: str) -> Activations:
         if self._rounds_to_fp8:
@@ -173,4 +173,4 @@ class NumbaOps(Ops[Activations]):
         """Returns this rank's share of the logits, scaled and soft-capped in place."""
         if scale == 1 and not cap:
             return x
-        return self._recorder.for_each_row(x, arguments.ScaleArgs(x.rows, x.rows, float(scale), float(cap or 0)))
+        return self._recorder.for_each_row(x, arguments.ScaleArgs(x.rows, x.rows, scale, cap or 0))

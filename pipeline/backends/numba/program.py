@@ -5,7 +5,7 @@ import struct
 import threading
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 import numpy as np
 
@@ -20,16 +20,33 @@ _FUTEX_SYSCALL_X86 = 202
 _FUTEX_SYSCALL_ARM = 98
 
 
-def _pack(value: Any, referenced: list[Array]) -> bytes:
-    """Returns the bytes of a struct of `arguments`. Adds each array that the bytes point to to `referenced`."""
-    if isinstance(value, tuple):
-        return b"".join([_pack(field, referenced) for field in value])
-    if isinstance(value, np.ndarray):
-        referenced.append(value)
-        return struct.pack("Q", value.ctypes.data)
-    if isinstance(value, float):
+def _pack(args: Any, referenced: list[Array]) -> bytes:
+    """Returns the bytes of a struct of `arguments`. Adds the arrays behind its pointers to `referenced`."""
+    fields = zip(args, _field_types(type(args)), strict=True)
+    return b"".join([_pack_field(value, field_type, referenced) for value, field_type in fields])
+
+
+@cache
+def _field_types(struct_type: type) -> tuple[Any, ...]:
+    return tuple(get_type_hints(struct_type, include_extras=True).values())
+
+
+def _pack_field(value: Any, field_type: Any, referenced: list[Array]) -> bytes:
+    """Returns a field's bytes, in the type that the kernel reads: a model's config may give an int for a float."""
+    if field_type is int:
+        return struct.pack("q", value)
+    if field_type is float:
         return struct.pack("d", value)
-    return struct.pack("q", value or 0)
+    if isinstance(value, tuple):
+        return _pack(value, referenced)
+    if value is None:
+        return struct.pack("Q", 0)
+
+    _, pointee = get_args(field_type)
+    if isinstance(pointee, str):
+        assert value.dtype == pointee, f"a kernel that reads {pointee} was given {value.dtype}"
+    referenced.append(value)
+    return struct.pack("Q", value.ctypes.data)
 
 
 class ThreadPool:
