@@ -43,9 +43,10 @@ def compile_kernels(
         return
 
     def compile_and_mark() -> bytes:
+        """Compiles the kernels, and returns the marker's content."""
         kernels_ir(report_status, report_progress)
         report_status("optimizing the CPU kernels for this processor")
-        _call_in_subprocess("_make_machine_code", report_progress)
+        call_in_subprocess(_make_machine_code)
         return b""
 
     cached_code(_marker_key(), compile_and_mark, lambda holder: report_status(_WAITING.format(holder)))
@@ -58,7 +59,7 @@ def kernels_ir(
 
     def translate() -> bytes:
         report_status("compiling the CPU kernels, once for this machine")
-        ir: str = _call_in_subprocess("_translate", report_progress)
+        ir: str = call_in_subprocess(_translate, report_progress=report_progress)
         return ir.encode()
 
     return cached_code("ir", translate, lambda holder: report_status(_WAITING.format(holder))).decode()
@@ -70,13 +71,20 @@ def _marker_key() -> tuple[Any, ...]:
     return ("compiled", cpu_model_name(), sorted(cpu_features()), limits)
 
 
-def _call_in_subprocess(function: str, report_progress: Callable[[int, int], None]) -> Any:
-    """Returns the result of a function of this module, from a child process. Reports any progress that it sends."""
+def call_in_subprocess(
+    function: Callable[[Any, Connection], Any],
+    argument: Any = None,
+    report_progress: Callable[[int, int], None] = _ignore_progress,
+) -> Any:
+    """Returns the function's result, from a child process. Reports each pair of numbers that it sends as progress."""
+    name = f"{function.__module__}:{function.__name__}"
     with TemporaryDirectory(prefix="pipeline-kernels-") as folder:
         log = Path(folder, "log")
-        with SubprocessCall(f"{__name__}:{function}", None, "The kernels' compiler", log, _TRANSLATOR_ENV) as call:
-            while isinstance(message := call.recv(), tuple):
+        with SubprocessCall(name, argument, "The kernels' compiler", log, _TRANSLATOR_ENV) as call:
+            message = call.recv()
+            while isinstance(message, tuple):
                 report_progress(*message)
+                message = call.recv()
     return message
 
 

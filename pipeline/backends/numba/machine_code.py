@@ -3,18 +3,17 @@
 from collections.abc import Callable
 from functools import cache, partial
 from multiprocessing.connection import Connection
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
 from pipeline.backends.numba.code_cache import cached_code
-from pipeline.backends.numba.compiler import kernels_ir
+from pipeline.backends.numba.compiler import call_in_subprocess, kernels_ir
 from pipeline.backends.numba.formats import PanelFormat
 from pipeline.backends.numba.processor import Processor
 from pipeline.backends.numba.tiles import generate_product, tile_shape
-from pipeline.system.processes import SubprocessCall
+
+_LIBRARIES: list[llvm.ExecutionEngine] = []  # keeps each library alive, since its code is freed with it
 
 
 class ProductFunction(NamedTuple):
@@ -48,9 +47,8 @@ def _load_kernels() -> llvm.ExecutionEngine:
 def _load(key: object, generate: Callable[[], str]) -> llvm.ExecutionEngine:
     """Returns a loaded library. `generate` gives its IR, in a child process, if its object file is not cached."""
     processor = Processor.host()
-    object_file = cached_code(
-        (key, processor, llvm.llvm_version_info), lambda: _compile_in_subprocess(processor, generate)
-    )
+    compile_library = partial(call_in_subprocess, _compile, (processor, generate))
+    object_file = cached_code((key, processor, llvm.llvm_version_info), compile_library)
     library = llvm.create_mcjit_compiler(llvm.parse_assembly(""), processor.machine())
     library.add_object_file(llvm.ObjectFileRef.from_data(object_file))
     library.finalize_object()
@@ -58,19 +56,7 @@ def _load(key: object, generate: Callable[[], str]) -> llvm.ExecutionEngine:
     return library
 
 
-def _compile_in_subprocess(processor: Processor, generate: Callable[[], str]) -> bytes:
-    """Returns the generated IR's object file, from a child process, so that no rank's peak memory includes LLVM's."""
-    with TemporaryDirectory(prefix="pipeline-kernels-") as folder:
-        log = Path(folder, "log")
-        with SubprocessCall(f"{__name__}:_compile", (processor, generate), "The kernels' compiler", log, {}) as call:
-            object_file: bytes = call.recv()
-    return object_file
-
-
 def _compile(argument: tuple[Processor, Callable[[], str]], connection: Connection) -> bytes:
-    """Returns the object file for `_compile_in_subprocess`, in the child process."""
+    """Returns the generated IR's object file. It runs in a child, so that no rank's peak memory includes LLVM's."""
     processor, generate = argument
     return processor.compile(generate())
-
-
-_LIBRARIES: list[llvm.ExecutionEngine] = []  # a library's code is freed with it
