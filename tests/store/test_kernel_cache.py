@@ -32,11 +32,11 @@ def compiler_calls(monkeypatch):
     """The functions that the compiler's child processes would have run."""
     calls = []
 
-    def call(function, report_progress):
-        calls.append(function)
+    def call(function, report_progress=None):
+        calls.append(function.__name__)
         return "ir"
 
-    monkeypatch.setattr(compiler, "_call_in_subprocess", call)
+    monkeypatch.setattr(compiler, "call_in_subprocess", call)
     return calls
 
 
