@@ -1,5 +1,6 @@
 """One rank's paged KV cache, and the recording of attention over that cache."""
 
+import math
 from functools import cached_property
 
 import numpy as np
@@ -59,7 +60,7 @@ class PagedAttention:
         self._tokens = tokens
         self._program = program
 
-        table_width = -(-limits.max_seq_len // BLOCK_SIZE)
+        table_width = math.ceil(limits.max_seq_len / BLOCK_SIZE)
         self._unrecorded_plan = arguments.PlanAttentionArgs(
             num_seqs=np.zeros(1, np.int64),
             query_starts=np.zeros(tokens.capacity + 1, np.int64),
@@ -69,7 +70,7 @@ class PagedAttention:
             table_width=table_width,
             rope_switch=engine.rope_switch or 0,
             tile_tokens=sizes.tile_tokens,
-            min_tiles=-(-_MIN_TASKS_PER_WORKER * (num_threads - 1) // sizes.num_kv_heads),
+            min_tiles=math.ceil(_MIN_TASKS_PER_WORKER * (num_threads - 1) / sizes.num_kv_heads),
             max_partials=sizes.max_partials,
             tokens=np.zeros((tokens.capacity, len(TokenInfo._fields)), np.int64),
             tiles=np.zeros((sizes.max_partials, len(QueryTile._fields)), np.int64),

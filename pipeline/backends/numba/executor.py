@@ -30,7 +30,9 @@ class NumbaExecutor:
         self._shard = shard
         self._world = loading.world
         self._vocab_size = engine.model.vocab_size
-        self.max_step_tokens, self.max_logit_rows = StepCapacity.of(engine)
+        capacity = StepCapacity.of(engine)
+        self.max_step_tokens = capacity.tokens
+        self.max_logit_rows = capacity.logit_rows
         self.max_returned_rows = self.max_logit_rows
 
         self._cache: KvBlocks

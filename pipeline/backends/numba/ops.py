@@ -66,7 +66,7 @@ class NumbaOps(Ops[Activations]):
         """Returns each token's row of a table. numpy reads them, since a table may have any float type."""
         table = self._weights.tensors[f"{name}.weight"]
         out = self.new_hidden_state()
-        rows = out.array
+        rows = out.array  # the call must not hold `out`, or the buffer would never be reused
         count = self._tokens.num_rows
 
         def look_up() -> None:
@@ -108,8 +108,10 @@ class NumbaOps(Ops[Activations]):
     def qk_norm(self, qkv: Activations, name: str) -> Activations:
         """Returns qkv, with its queries and keys normalized in place."""
         q_width, k_width = self._qk_widths()
-        for norm, heads in (("q_layernorm", qkv.columns(0, q_width)), ("k_layernorm", qkv.columns(q_width, k_width))):
-            self._recorder.for_each_row(qkv, self._norm_args(heads, heads, f"{name}.{norm}"))
+        q = qkv.columns(0, q_width)
+        k = qkv.columns(q_width, k_width)
+        self._recorder.for_each_row(qkv, self._norm_args(q, q, f"{name}.q_layernorm"))
+        self._recorder.for_each_row(qkv, self._norm_args(k, k, f"{name}.k_layernorm"))
         return qkv
 
     def _qk_widths(self) -> tuple[int, int]:
@@ -153,7 +155,7 @@ class NumbaOps(Ops[Activations]):
 
     def all_reduce(self, x: Activations) -> Activations:
         """Returns x, summed in place in the order of the ranks. MPI's own order would depend on the step's size."""
-        rows = x.array
+        rows = x.array  # the call must not hold `x`, or the buffer would never be reused
         count = x.row_set.num_rows
 
         def all_reduce() -> None:

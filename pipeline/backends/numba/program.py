@@ -55,9 +55,16 @@ class ThreadPool:
     def __init__(self, num_threads: int) -> None:
         """Starts the workers. They live as long as the process, so use `shared_pool`."""
         self.num_threads = num_threads
-        lines = lazy_zeros(3 + num_threads, 2 * QUEUE_STRIDE).view(np.int64)
+        words = lazy_zeros(3 + num_threads, 2 * QUEUE_STRIDE).view(np.int64)  # an int64 takes the room of two floats
         futex_syscall = _FUTEX_SYSCALL_ARM if Processor.host().is_arm else _FUTEX_SYSCALL_X86
-        pool = Pool(num_threads, futex_syscall, lines[3:], *lines[:3])
+        pool = Pool(
+            num_threads=num_threads,
+            futex_syscall=futex_syscall,
+            queues=words[3:],
+            num_unfinished=words[0],
+            leader_is_asleep=words[1],
+            workers_are_asleep=words[2],
+        )
         self._referenced: list[Array] = []
         self._pool = _pack(pool, self._referenced)
 
@@ -112,6 +119,7 @@ class KernelProgram:
             call()
 
     def _end_native_call(self) -> None:
+        """Joins the pending instructions into one call."""
         if self._pending:
             self._calls.append(self._pool.bind(self._pending))
             self._pending = []

@@ -1,5 +1,7 @@
 """Records the products of activations and a rank's packed matrices."""
 
+import math
+
 from pipeline.backends.numba import arguments
 from pipeline.backends.numba.activations import Activations
 from pipeline.backends.numba.allocation import lazy_zeros
@@ -10,9 +12,9 @@ from pipeline.backends.numba.recorder import Recorder
 from pipeline.backends.numba.sizes import (
     PANEL_WIDTH,
     QUANTIZED_BLOCK_EXTRA_BYTES,
-    round_up,
 )
 from pipeline.backends.numba.weights import MappedWeights
+from pipeline.spec.base import Array
 
 
 class Projections:
@@ -58,24 +60,30 @@ class Projections:
     def _matmul_args(self, x: Activations, out: Rows, part: StoredRows) -> arguments.MatmulArgs:
         """Returns the arguments that multiply x by one part of a matrix."""
         product = product_function(part.format)
+        blocks_per_group = math.ceil(part.group_size / part.format.block_size)
         return arguments.MatmulArgs(
             x=x.rows,
             out=out,
             batches=x.row_set.batches,
             product=product.address,
             tile_rows=product.tile_rows,
-            num_panels=round_up(part.num_rows, PANEL_WIDTH) // PANEL_WIDTH,
+            num_panels=math.ceil(part.num_rows / PANEL_WIDTH),
             depth=part.depth,
             weights=self._panels(part.weights),
             scales=self._panels(part.scales),
             zero_points=self._panels(part.zero_points),
-            group_shift=(part.group_size // part.format.block_size).bit_length() - 1,
+            group_shift=int(math.log2(blocks_per_group)),
             bias=self._weights.view(part.bias) if part.bias else self._no_bias,
             bias_stride=PANEL_WIDTH if part.bias else 0,
             has_outliers=part.outliers is not None,
-            outliers=part.outliers and self._weights.view(part.outliers),
-            outlier_starts=part.outlier_starts and self._weights.view(part.outlier_starts),
+            outliers=self._view_or_none(part.outliers),
+            outlier_starts=self._view_or_none(part.outlier_starts),
         )
+
+    def _view_or_none(self, stored: StoredArray | None) -> Array | None:
+        if stored is None:
+            return None
+        return self._weights.view(stored)
 
     def _panels(self, stored: StoredArray | None) -> Panels:
         """Returns a stored array as a kernel takes it, or a null pointer if the format has no such array."""

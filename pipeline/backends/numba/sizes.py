@@ -1,5 +1,6 @@
 """The sizes that the kernels, the executor's buffers and the memory forecast all follow."""
 
+import math
 from typing import NamedTuple, Self
 
 from pipeline.spec.artifacts import PREFILL_CHUNK, EngineSpec
@@ -51,7 +52,7 @@ class AttentionSizes(NamedTuple):
         """Returns the sizes for the rank that has this shard."""
         head_size = engine.model.head_size
         group_size = len(shard.heads) // len(shard.kv_heads)
-        max_chunks = -(-engine.limits.max_seq_len // KEYS_PER_CHUNK)
+        max_chunks = math.ceil(engine.limits.max_seq_len / KEYS_PER_CHUNK)
         return cls(
             head_size=head_size,
             value_size=round_up(head_size, PANEL_WIDTH),
@@ -77,4 +78,7 @@ def row_stride(width: int) -> int:
 
     That is an odd number of cache lines, so that the rows of a tile fall in different sets of the cache.
     """
-    return LANES * (round_up(width, LANES) // LANES | 1)
+    num_lines = math.ceil(width / LANES)
+    if num_lines % 2 == 0:
+        num_lines += 1
+    return LANES * num_lines

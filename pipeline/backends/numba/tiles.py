@@ -56,6 +56,7 @@ def generate_product(name: str, processor: Processor, weight_format: PanelFormat
         builder.store(builder.add(first_row, num_rows), next_row)
         for rows in range(1, shape.rows + 1):
             with builder.if_then(builder.icmp_signed("==", num_rows, I64(rows))):
+                # A lone row has the registers to take the whole panel in one pass.
                 own_shape = TileShape(rows, LANES if rows == 1 else shape.lanes)
                 _Tile(builder, processor, weight_format, product, own_shape, first_row, prefetching).emit()
     builder.ret_void()

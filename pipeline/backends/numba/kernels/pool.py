@@ -81,6 +81,7 @@ def work(pointer: _PoolPointer, thread: int) -> None:
 
 @jit
 def _has_tasks(queue: Ints) -> bool:
+    """Returns whether a queue has a task left, which another thread may still take first."""
     tasks: int = atomic_load(queue + _TASKS)
     return tasks & _LOW_HALF < tasks >> 32
 
@@ -115,6 +116,7 @@ def _wait_for_tasks(pool: Pool) -> None:
         if not atomic_load(pool.num_unfinished):
             return
 
+    # Unlike a store, an addition cannot pass the load below, so either side sees the other's write.
     atomic_add(pool.leader_is_asleep, 1)
     while True:
         num_unfinished = atomic_load(pool.num_unfinished)
