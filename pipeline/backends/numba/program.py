@@ -22,7 +22,8 @@ _FUTEX_SYSCALL_ARM = 98
 
 def _pack(args: Any, referenced: list[Array]) -> bytes:
     """Returns the bytes of a struct of `arguments`. Adds the arrays behind its pointers to `referenced`."""
-    fields = zip(args, _field_types(type(args)), strict=True)
+    struct_type: type = type(args)
+    fields = zip(args, _field_types(struct_type), strict=True)
     return b"".join([_pack_field(value, field_type, referenced) for value, field_type in fields])
 
 
