@@ -2,7 +2,8 @@
 
 Nearly all of a row's weights lie within 16 powers of two of its largest. Divided by a power of two, which is the row's
 scale, their exponents all begin with the same four bits, and those are not stored. A smaller weight, or a zero, is an
-outlier: it is stored as the least weight that fits, and listed with the difference.
+outlier: the least weight that fits is stored as its stand-in, and the difference is listed. A row that would be mostly
+outliers has a scale of zero, so that all of its nonzero weights are in the list.
 
 Four inputs take the room of three. The first three are laid out as in a bfloat16 panel, and the fourth is spread over
 their unused bits.
@@ -60,27 +61,57 @@ def pack(rows: Array) -> PackedPanels | None:
         return None
     bits = packing.bfloat16_bits(rows)
     magnitudes = bits & _MAGNITUDE
-    largest = magnitudes.max(axis=1, keepdims=True)
-    scale_bits = largest & _EXPONENT
+    scale_bits = magnitudes.max(axis=1, keepdims=True) & _EXPONENT
     if (scale_bits == _EXPONENT).any():
         return None
-    scales = (scale_bits.astype(np.uint32) << 16).view(np.float32)
 
-    # A subnormal is an outlier too. A row of zeros has a scale of zero, and needs none.
-    least_fitting = np.maximum(scale_bits, _EXPONENT_RANGE + _EXPONENT_ONE) - _EXPONENT_RANGE
-    least_fitting[largest == 0] = 0
-    outputs, inputs = np.divmod(np.flatnonzero(magnitudes < least_fitting), rows.shape[1])
+    outputs, inputs = _find_outliers(magnitudes, scale_bits)
+    # If most of a row were outliers, the rounding of their stand-ins' sum could be far larger than the true sum.
+    mostly_outliers = np.bincount(outputs, minlength=len(rows)) > rows.shape[1] // 2
+    if mostly_outliers.any():
+        scale_bits[mostly_outliers] = 0
+        outputs, inputs = _find_outliers(magnitudes, scale_bits)
+
     codes = bits - (scale_bits - _EXPONENT_RANGE)
     codes[outputs, inputs] = 0
-    differences = rows[outputs, inputs].astype(np.float64) - _LEAST_WEIGHT * scales[outputs, 0].astype(np.float64)
-
     weights = _pack_codes(codes)
+    scales = (scale_bits.astype(np.uint32) << 16).view(np.float32)
+    outputs, inputs, differences = _list_differences(rows, scales, outputs, inputs)
     panels, columns = np.divmod(outputs, PANEL_WIDTH)
     return PackedPanels(
         weights=weights,
         scales=packing.pack_floats(scales, "bfloat16"),
         outliers=np.stack([inputs, columns, differences.view(np.int64)], axis=1),
         outlier_counts=np.bincount(panels, minlength=len(weights)),
+    )
+
+
+def _find_outliers(magnitudes: Array, scale_bits: Array) -> tuple[Array, Array]:
+    """Returns the output and the input of each weight that does not fit its row's scale. No subnormal fits."""
+    least_fitting = np.maximum(scale_bits, _EXPONENT_RANGE + _EXPONENT_ONE) - _EXPONENT_RANGE
+    is_outlier = magnitudes < least_fitting
+    zero_scale = scale_bits[:, 0] == 0
+    is_outlier[zero_scale] = magnitudes[zero_scale] != 0
+    return np.divmod(np.flatnonzero(is_outlier), magnitudes.shape[1])
+
+
+def _list_differences(rows: Array, scales: Array, outputs: Array, inputs: Array) -> tuple[Array, Array, Array]:
+    """Returns the outputs, inputs and float64 differences that turn these outliers' stand-ins into their weights.
+
+    A weight so small that float64 would round its difference is listed twice: to cancel the stand-in, then as itself.
+    """
+    weights = rows[outputs, inputs].astype(np.float64)
+    stand_ins = _LEAST_WEIGHT * scales[outputs, 0].astype(np.float64)
+    differences = weights - stand_ins
+    rounded = stand_ins + differences != weights
+    if not rounded.any():  # as is usual, and inserting nothing would slow the build
+        return outputs, inputs, differences
+    differences[rounded] = weights[rounded]
+    before = np.flatnonzero(rounded)
+    return (
+        np.insert(outputs, before, outputs[rounded]),
+        np.insert(inputs, before, inputs[rounded]),
+        np.insert(differences, before, -stand_ins[rounded]),
     )
 
 

@@ -8,8 +8,10 @@ from pathlib import Path
 from tempfile import mkdtemp
 
 import numpy as np
+import torch
 
 import pipeline
+from pipeline.backends.numba.weights import MappedWeights
 from tests import tiny
 from tests.conftest import ROOT
 
@@ -27,6 +29,23 @@ def rounded_to(dtype, model):
         weight.data = weight.data.to(dtype).float()
     model.model.save_pretrained(model.path)
     return tiny.Tiny(model.path, model.model)
+
+
+def with_outliers(model):
+    """Rounds the model to bfloat16, with a few weights of each matrix too small for 12 bits, and returns the model."""
+    for weight in model.model.parameters():
+        if weight.ndim > 1:
+            values = weight.data.view(-1)
+            values[1000::9001] = 0
+            values[2000::9001] *= 2.0**-14
+            values[3000::9001] *= 2.0**-90
+    return rounded_to(torch.bfloat16, model)
+
+
+def matrix_formats(plan):
+    """Returns the types in which a built engine's first rank has its matrices."""
+    matrices = MappedWeights(Path(plan.stages["build"].path) / "rank0").matrices
+    return {part.format.dtype for parts in matrices.values() for part in parts}
 
 
 def logits_from_subprocess(plans, python=(sys.executable,), **variables):

@@ -9,7 +9,7 @@ import torch
 
 from pipeline.evaluation.reference.rounding import round_weights
 from tests import tiny
-from tests.backends.numba.engines import built, rounded_to
+from tests.backends.numba.engines import built, matrix_formats, rounded_to
 from tests.backends.numba.steps import TOKENS, assert_same_bits, chunked_logits, open_executor, sample_logits
 from tests.quant.publishers import SCHEMES, Awq, Compressed, Gptq, publish
 
@@ -47,10 +47,13 @@ def odd(tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_weights_take_16_bits_only_where_that_loses_nothing(tmp_path, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "stored_as", "bits"), [(torch.bfloat16, "bfloat12", 12), (torch.float16, "float16", 16)], ids=str
+)
+def test_weights_take_fewer_bits_only_where_that_loses_nothing(tmp_path, dtype, stored_as, bits):
     model = rounded_to(dtype, tiny.native(tmp_path / "model", "llama"))
     narrow = built(model, "dtype=float32")
+    assert matrix_formats(narrow) == {stored_as}
     assert errors(narrow, model).max() < 1e-4
     assert engine_bytes(narrow) < 0.6 * 4 * model.model.num_parameters()
 
@@ -58,7 +61,7 @@ def test_weights_take_16_bits_only_where_that_loses_nothing(tmp_path, dtype):
     head[-1, -1] = torch.nextafter(head[-1, -1], torch.tensor(9.0))
     model.model.save_pretrained(model.path)
     wider = built(model, "dtype=float32")
-    assert engine_bytes(wider) - engine_bytes(narrow) == pytest.approx(2 * head.numel(), rel=0.1)
+    assert engine_bytes(wider) - engine_bytes(narrow) == pytest.approx((32 - bits) / 8 * head.numel(), rel=0.1)
     assert_same_bits(sample_logits(wider)[:, :-1], sample_logits(narrow)[:, :-1])
 
 

@@ -13,10 +13,10 @@ from pipeline.backends import get_backend
 from pipeline.runtime.step import BlockCopy
 from pipeline.runtime.world import World
 from pipeline.spec.work import GenerateOutput, GenerateRequest, Generation
-from tests.backends.numba.engines import built
+from tests.backends.numba.engines import built, matrix_formats, with_outliers
 from tests.backends.numba.steps import TOKENS, Chunk, assert_same_bits, chunked_logits, open_executor, run_step
 from tests.properties import seeded
-from tests.tiny import VARIED
+from tests.tiny import VARIED, native
 
 LENGTH = 300  # three chunks of keys
 SHARED = 150  # the sequences have so many tokens in common
@@ -86,6 +86,21 @@ def assert_invariant(plan, num_examples):
 @pytest.mark.parametrize("name", ["llama", "gpt_oss"])
 def test_logits_depend_on_no_batch_chunk_thread_prefix_or_draft(family, name, dtype):
     assert_invariant(built(family(name), f"dtype={dtype}", *LIMITS), num_examples=4)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "formats"),
+    [
+        ("llama", {"intermediate_size": 102}, {"bfloat12", "bfloat16"}),  # the down projection is not whole blocks
+        ("mixtral", {"num_local_experts": 4}, {"bfloat12"}),
+    ],
+    ids=["llama", "mixtral"],
+)
+@pytest.mark.sample("llama")
+def test_nor_do_those_of_bfloat16_weights_with_outliers(tmp_path, name, shape, formats):
+    plan = built(with_outliers(native(tmp_path / "model", name, **shape)), *LIMITS)
+    assert matrix_formats(plan) >= formats
+    assert_invariant(plan, num_examples=4)
 
 
 @pytest.mark.long

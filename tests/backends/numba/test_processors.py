@@ -2,6 +2,7 @@
 
 import platform
 import re
+import shlex
 import shutil
 import struct
 import subprocess
@@ -12,14 +13,13 @@ from importlib.metadata import version
 
 import llvmlite.binding as llvm
 import pytest
-import torch
 
 from pipeline.backends.numba.compiler import kernels_ir
-from pipeline.backends.numba.formats import PanelFormat, integer_format
+from pipeline.backends.numba.formats import BFLOAT12, PanelFormat, integer_format
 from pipeline.backends.numba.processor import Processor
 from pipeline.backends.numba.tiles import generate_product
 from tests import tiny
-from tests.backends.numba.engines import built, logits_from_subprocess, rounded_to
+from tests.backends.numba.engines import built, logits_from_subprocess, matrix_formats, with_outliers
 from tests.backends.numba.steps import assert_same_bits, sample_logits
 from tests.conftest import ROOT
 from tests.hosts import need
@@ -42,14 +42,16 @@ def plans(tmp_path_factory):
     """Returns engines that between them use every kernel and every type of weight, and all 256 levels of int8."""
     folder = tmp_path_factory.mktemp("engines")
     llama = tiny.native(folder / "llama", "llama", num_hidden_layers=1)
-    gemma2 = tiny.VARIED["gemma2"](folder / "gemma2", num_hidden_layers=2)
+    gemma2 = tiny.VARIED["gemma2"](folder / "gemma2", num_hidden_layers=2, intermediate_size=102)
     gpt2 = tiny.native(folder / "gpt2", "gpt2", n_layer=1, activation_function="gelu")
     gpt_oss = tiny.VARIED["gpt_oss"](folder / "gpt_oss", num_hidden_layers=2)
     act_order = publish(llama, folder / "packed", Compressed(8, 16, symmetric=False, reordered=True))
     with chdir(folder), pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HUB_OFFLINE", "1")
+        bfloat16 = built(with_outliers(gemma2))
+        assert matrix_formats(bfloat16) == {"bfloat12", "bfloat16"}  # the down projection is not whole blocks
         return {
-            "bfloat16": built(rounded_to(torch.bfloat16, gemma2)),
+            "bfloat16": bfloat16,
             "float16": built(gpt2, "dtype=float16"),
             "fp8": built(llama, "dtype=fp8"),
             "int8": built(llama, "dtype=int8"),
@@ -89,7 +91,7 @@ def test_arm_code_needs_only_the_c_library(features):
     target = Processor("aarch64-unknown-linux-gnu", "generic", features)
     assert undefined_symbols(target.compile(kernels_ir())) - {"memcpy", "memset"} == {"clock_gettime", "syscall"}
     formats = [PanelFormat(dtype) for dtype in ("float32", "float16", "bfloat16")]
-    formats += [integer_format(8, 32, "bfloat16", False), integer_format(4, 16, "float16", True)]
+    formats += [BFLOAT12, integer_format(8, 32, "bfloat16", False), integer_format(4, 16, "float16", True)]
     for weight_format in formats:
         assert not undefined_symbols(target.compile(generate_product("product", target, weight_format)))
 
@@ -120,9 +122,14 @@ def test_arm_under_qemu(plans, arm_python, cpu):
     """Qemu shows the host's /proc/cpuinfo, so the features are stated. It refuses an instruction that `cpu` lacks."""
     sysroot = arm_python / "aarch64-conda-linux-gnu" / "sysroot"
     libraries = f"LD_LIBRARY_PATH={arm_python / 'lib'}:{sysroot / 'lib64'}"
+    # The kernels are compiled in a child process, so `sys.executable` must be something that this machine can start.
+    launcher = arm_python / "bin" / f"python-{cpu}"
+    words = ["qemu-aarch64", "-cpu", cpu, "-L", sysroot, "-E", libraries, "-0", launcher, launcher.with_name("python")]
+    launcher.write_text(f'#!/bin/sh\nexec {shlex.join(map(str, words))} "$@"\n')
+    launcher.chmod(0o755)
     assert_same_as_here(
         plans,
-        python=["qemu-aarch64", "-cpu", cpu, "-L", sysroot, "-E", libraries, arm_python / "bin" / "python"],
+        python=[launcher],
         PYTHONPATH=f"{ROOT}:{arm_python / 'wheels'}:{sysconfig.get_path('purelib')}",
         NUMBA_CPU_NAME=cpu,
         NUMBA_CPU_FEATURES="+neon,+dotprod" if cpu == "neoverse-n1" else "+neon",
