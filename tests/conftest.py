@@ -93,7 +93,8 @@ class ProbeHere(nullcontext):
 def probed_already(tmp_path_factory):
     """No test waits for a probe of this machine. Commands in other processes find the usual ones remembered."""
     libraries = {"numba": {}, "onnxruntime": {"onnxruntime": version("onnxruntime")}}
-    kernels = [CpuKernel(), CpuKernel(16), CpuKernel(8, 32), CpuKernel(4, 32), CpuKernel(4, 32, zero_points=True)]
+    kernels = [CpuKernel(bits) for bits in (32, 16, 12)]
+    kernels += [CpuKernel(8, 32), CpuKernel(4, 32), CpuKernel(4, 32, zero_points=True)]
     with pytest.MonkeyPatch.context() as session:
         session.setattr(cpu, "SubprocessCall", ProbeHere)
         session.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "user-cache"))

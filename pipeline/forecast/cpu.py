@@ -20,7 +20,7 @@ from pipeline.store.memo import recall, remember
 from pipeline.system.host import cpu_model_name, host_cores
 from pipeline.system.processes import SubprocessCall
 
-PROBE_VERSION = 1  # raise it whenever the probe would time something else
+PROBE_VERSION = 2  # raise it whenever the probe would time something else
 CACHED_WEIGHTS = 20e6  # a model with fewer weights is read from the processor's caches, which the probe avoids
 _BUSY_RESULT_LIFETIME_S = 600  # a probe that other work disturbed is repeated after this
 _USUAL_PUBLISHED_GROUP_SIZE = 128

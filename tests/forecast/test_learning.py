@@ -41,10 +41,11 @@ def test_each_kernel_is_probed_once_and_only_where_speed_matters(cli, llama, pro
     cli("convert", llama.override)
     cli("plan", llama.override, "limits.max_seq_len=99999", code=2)
     assert not probes
-    for dtype in ("float32", "float16", "int8", "int4", "int4"):
+    for dtype in ("float32", "float16", "bfloat16", "int8", "int4", "int4"):
         assert "probe of this machine" in pipeline.plan([llama.override, f"dtype={dtype}"]).forecast.basis
     pipeline.plan([llama.override, "backend=onnxruntime", "dtype=float16"])  # it has no product for 16 bits
-    assert [[each and each.bits for each in asked] for asked in probes] == [[None, 32], [16], [8], [4], [None, 32]]
+    probed_bits = [[each and each.bits for each in asked] for asked in probes]
+    assert probed_bits == [[None, 32], [16], [12], [8], [4], [None, 32]]
 
 
 def test_a_prompt_stalls_decoding_less_where_it_shares_their_step(llama):
@@ -74,7 +75,8 @@ def test_a_probe_that_fails_costs_only_the_forecast(llama, monkeypatch):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("backend", "dtype", "num_results"), [("numba", "int4", 3), ("numba", "float16", 2), ("onnxruntime", "int4", 3)]
+    ("backend", "dtype", "num_results"),
+    [("numba", "int4", 3), ("numba", "float16", 2), ("numba", "bfloat16", 2), ("onnxruntime", "int4", 3)],
 )
 def test_the_real_probe_runs_apart_from_planning(llama, backend, dtype, num_results):
     imports_any = "bool({'onnxruntime', 'llvmlite', 'numba'} & sys.modules.keys())"

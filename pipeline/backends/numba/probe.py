@@ -19,7 +19,7 @@ from pipeline.backends.numba.memory import kv_pool
 from pipeline.backends.numba.ops import NumbaOps
 from pipeline.backends.numba.program import shared_pool
 from pipeline.backends.numba.sizes import BLOCK_SIZE, AttentionSizes
-from pipeline.backends.numba.weight_file import append_array
+from pipeline.backends.numba.weight_file import append_array, append_bfloat12
 from pipeline.backends.numba.weights import MappedWeights
 from pipeline.graph.decoder import Decoder
 from pipeline.models.tensors import numpy_dtype
@@ -117,10 +117,15 @@ def _mapped_matrices(kernel: CpuKernel, folder: Path) -> MappedWeights:
 
 
 def _matrix_writer(kernel: CpuKernel) -> Callable[[BinaryIO], StoredRows]:
-    """Packs one random matrix, and returns a function that appends it to a file and returns where it is."""
+    """Returns a function that appends one random matrix to a file, and returns where that copy is."""
+    if kernel.bits == formats.BFLOAT12.bits:
+        floats = next(cpu_probe.random_matrices(CpuKernel()))
+        assert not isinstance(floats, QuantizedMatrix)
+        return partial(_append_in_12_bits, floats.astype(numpy_dtype("bfloat16")))
+
     matrix = next(cpu_probe.random_matrices(kernel))
     if not isinstance(matrix, QuantizedMatrix):
-        dtype: Dtype = "bfloat16" if kernel.bits == 16 else "float32"  # float16 is as fast as bfloat16
+        dtype: Dtype = "float16" if kernel.bits == 16 else "float32"
         panels = _rounded_panels(matrix, dtype)
         return lambda file: StoredRows(PanelFormat(dtype), MATRIX_WIDTH, MATRIX_WIDTH, append_array(file, [panels]))
 
@@ -136,6 +141,13 @@ def _matrix_writer(kernel: CpuKernel) -> Callable[[BinaryIO], StoredRows]:
         scales=append_array(file, [scales]),
         zero_points=append_array(file, [zero_points]) if kernel.zero_points else None,
     )
+
+
+def _append_in_12_bits(matrix: Array, file: BinaryIO) -> StoredRows:
+    """Appends a bfloat16 matrix to the file as the builder would, and returns where that copy is."""
+    stored = append_bfloat12(file, matrix, num_experts=1)
+    assert stored, "random weights have few outliers"
+    return stored
 
 
 def _rounded_panels(rows: Array, dtype: Dtype) -> Array:
