@@ -13,6 +13,17 @@ def shaped(**changes):
     return ["model=llama7b", f"model.shape={{{shape}}}", "model.weights=random"]
 
 
+def forecasts_and_peaks(words, batch, length):
+    """Returns each rank's forecast and its real peak, after work that fills these limits."""
+    with pipeline.load([*words, f"limits.max_batch_size={batch}", f"limits.max_seq_len={length}"]) as engine:
+        engine.generate([[5 + row] * (length - 40) for row in range(batch)], max_new_tokens=40, ignore_eos=True)
+        engine.score([[5] * length])
+        peaks = engine._ranks.peak_memory_bytes()
+    pairs = [(rank.memory, peak) for rank, peak in zip(engine.plan.ranks, peaks, strict=True)]
+    print("forecast over peak:", [round(memory.total / peak, 3) for memory, peak in pairs])
+    return pairs
+
+
 @pytest.mark.parametrize(
     ("model", "batch", "length", "overrides"),
     [
@@ -30,10 +41,13 @@ def shaped(**changes):
 @pytest.mark.parametrize("backend", ["numba", "onnxruntime"])
 @pytest.mark.long
 def test_the_forecast_is_just_above_the_peak_when_the_work_fills_the_limits(backend, model, batch, length, overrides):
-    limits = [f"limits.max_batch_size={batch}", f"limits.max_seq_len={length}"]
-    with pipeline.load([*model, *limits, *overrides, f"backend={backend}"]) as engine:
-        engine.generate([[5 + row] * (length - 40) for row in range(batch)], max_new_tokens=40, ignore_eos=True)
-        engine.score([[5] * length])
-        peaks = engine._ranks.peak_memory_bytes()
-    for rank, peak in zip(engine.plan.ranks, peaks, strict=True):
-        assert peak <= rank.memory.total <= 1.15 * peak
+    for memory, peak in forecasts_and_peaks([*model, *overrides, f"backend={backend}"], batch, length):
+        assert peak <= memory.total <= 1.15 * peak
+
+
+@pytest.mark.parametrize(("hidden_size", "saved_share"), [(1024, 0.25), (1022, 0)], ids=["12_bits", "16_bits"])
+@pytest.mark.long
+def test_bfloat16_weights_count_16_bits_however_they_are_stored(hidden_size, saved_share):
+    model = shaped(hidden_size=hidden_size, head_dim=128, intermediate_size=hidden_size + 7168)
+    ((memory, peak),) = forecasts_and_peaks([*model, "dtype=bfloat16", "backend=numba"], batch=1, length=128)
+    assert peak <= memory.total <= 1.15 * peak + saved_share * memory.weights

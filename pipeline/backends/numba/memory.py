@@ -22,7 +22,7 @@ _FLOAT32_BYTES = FLOAT_BYTES["float32"]  # activations and the KV cache are floa
 _PROCESS_BYTES = 116 * MIB  # Python, numpy and LLVM
 # A step reads only its tokens' rows of the embedding, but the system maps many pages around each. It can drop them
 # again when memory is short, so no more than this is counted.
-_MAX_EMBEDDING_BYTES = 32 * MIB
+_MAX_EMBEDDING_BYTES = 64 * MIB
 _HIDDEN_BUFFERS = 8  # the buffers of the hidden size that a recorded step holds
 _MLP_BUFFERS = 3  # the gate, the up projection and their product
 _QUANTIZED_INPUT_SHARE = 0.375  # the bytes of an input's int8 copy over its own, with the smallest blocks
@@ -40,7 +40,10 @@ def kv_bytes_per_token(engine: EngineSpec, shard: Shard) -> int:
 
 
 def float_dtype(engine: EngineSpec) -> Dtype:
-    """Returns the type in which the builder is sure to store the matrices that nobody has quantized."""
+    """Returns the type in which the builder is sure to store the matrices that nobody has quantized.
+
+    Most bfloat16 matrices take only 12 bits a weight, but only the build can tell which.
+    """
     return engine.lossless_dtype or engine.checkpoint.dtype
 
 
@@ -57,7 +60,7 @@ def stored_float_dtype(engine: EngineSpec, folder: Path) -> Dtype:
                 dtypes.update(part.format.dtype for part in parts)
     if "float32" in dtypes:
         return "float32"
-    return "float16" if "float16" in dtypes else "bfloat16"
+    return "float16" if "float16" in dtypes else "bfloat16"  # bfloat12 holds bfloat16 values
 
 
 def forecast(engine: EngineSpec, shard: Shard) -> Memory:
