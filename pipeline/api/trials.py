@@ -1,4 +1,4 @@
-"""Runs a tiny random model on each backend and layout, and compares each with the CPU engine at tp1."""
+"""Runs a tiny random model on each backend and layout, and compares each with the default CPU backend at tp1."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack

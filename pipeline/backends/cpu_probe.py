@@ -52,7 +52,7 @@ ProbeRequest = tuple[Sequence[CpuKernel | None], int, Path]
 TimedCall = Callable[[], object]
 
 
-class StepShape(NamedTuple):
+class ProbedStep(NamedTuple):
     """A step in which every sequence has the same numbers of tokens."""
 
     batch_size: int
@@ -71,18 +71,18 @@ def write_narrow_checkpoint(folder: Path) -> None:
     checkpoint.write_checkpoint(folder, _CHECKPOINT, RandomWeights(_MODEL).read, lambda *_: None)
 
 
-def time_overheads(prepare_step: Callable[[StepShape], TimedCall], threads: int) -> Probed:
+def time_overheads(prepare_step: Callable[[ProbedStep], TimedCall], threads: int) -> Probed:
     """Returns a step's measured `Overheads`, from the differences between five steps of the narrow engine.
 
     `prepare_step` returns a call that runs one such step. The KV cache must have been written, since all the pages of
     one that never was are the same page of zeros.
     """
     shapes = [
-        StepShape(batch_size=1, num_new_tokens=1, num_cached_tokens=1),
-        StepShape(batch_size=_BATCH_SIZE, num_new_tokens=1, num_cached_tokens=1),
-        StepShape(batch_size=_BATCH_SIZE, num_new_tokens=1, num_cached_tokens=_CACHED_TOKENS),
-        StepShape(batch_size=1, num_new_tokens=_PROMPT_TOKENS, num_cached_tokens=0),
-        StepShape(batch_size=1, num_new_tokens=_PROMPT_TOKENS, num_cached_tokens=_CACHED_TOKENS),
+        ProbedStep(batch_size=1, num_new_tokens=1, num_cached_tokens=1),
+        ProbedStep(batch_size=_BATCH_SIZE, num_new_tokens=1, num_cached_tokens=1),
+        ProbedStep(batch_size=_BATCH_SIZE, num_new_tokens=1, num_cached_tokens=_CACHED_TOKENS),
+        ProbedStep(batch_size=1, num_new_tokens=_PROMPT_TOKENS, num_cached_tokens=0),
+        ProbedStep(batch_size=1, num_new_tokens=_PROMPT_TOKENS, num_cached_tokens=_CACHED_TOKENS),
     ]
     times_s, busy = _time_calls([prepare_step(shape) for shape in shapes], threads, repeats=3)
     one_row_s, batch_s, long_batch_s, first_prefill_s, later_prefill_s = times_s

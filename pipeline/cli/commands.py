@@ -247,7 +247,7 @@ _TOOL_COMMANDS = {
         "backend can use only some of the GPUs, it says which.",
         (
             Example("See which backends are ready", "pipeline doctor"),
-            Example("Check each backend's answers against the CPU engine", "pipeline doctor --deep"),
+            Example("Check each backend's answers against the default CPU backend", "pipeline doctor --deep"),
         ),
         reads_settings=False,
     ),

@@ -19,7 +19,7 @@ from pipeline.system.mpi import mpi_vendor_and_launcher
 from pipeline.text import Line, Section, escape_control_chars, format_bytes, pluralize, short_path
 
 _TRIAL_STYLES = {"passed": "green", "skipped": "yellow", "wrong": "red", "failed": "red"}
-_TRIALS_TITLE = "A tiny model, against the CPU engine"
+_TRIALS_TITLE = "A tiny model, against the default CPU backend"
 
 
 class _Readiness(NamedTuple):

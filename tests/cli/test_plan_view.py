@@ -24,7 +24,7 @@ def test_a_plan_leads_with_its_fit_its_speed_and_its_stages(cli, llama):
     assert "blocked" not in answer
     assert labels(answer)[:5] == ["speed", "convert", "build", "run", "evaluate"]
     assert f"convert   cached as {plan.stages['convert'].key}\n  build     needed: " in answer
-    assert labels(details) == ["model", "engine", "limits", "memory", "forecast"]
+    assert labels(details) == ["model", "engine", "limits", "memory", "KV cache", "forecast"]
 
 
 def test_a_cpu_holds_all_the_ranks_of_its_host(cli):

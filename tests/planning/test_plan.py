@@ -56,9 +56,10 @@ def test_the_sequence_length_doubles_until_the_prompts_fit(long_llama, tokens, s
     assert (limits.max_seq_len, limits.max_input_len, limits.max_beam_width) == (seq_len, seq_len - 1, 3)
 
 
-def test_the_batch_size_is_the_largest_that_fits(long_llama):
+def test_with_a_slot_for_each_sequence_the_batch_size_is_the_largest_that_fits(long_llama):
     def planned(*overrides):
-        return pipeline.plan([long_llama.override, "limits.max_seq_len=max", "limits.max_beam_width=8", *overrides])
+        limits = ["limits.max_seq_len=max", "limits.max_beam_width=8"]
+        return pipeline.plan([long_llama.override, "backend=onnxruntime", *limits, *overrides])
 
     for batch in (8, 4, 2, 1):
         needed = planned(f"limits.max_batch_size={batch}").ranks[0].memory.total
@@ -66,7 +67,7 @@ def test_the_batch_size_is_the_largest_that_fits(long_llama):
 
 
 def test_a_kv_cache_that_does_not_fit_is_refused_with_limits_that_do(refused, llama):
-    asked = [llama.override, "hardware.memory_gib=1", "limits.max_batch_size=4096"]
+    asked = [llama.override, "backend=onnxruntime", "hardware.memory_gib=1", "limits.max_batch_size=4096"]
     problem = only_problem(refused("build", *asked), limit=2**30)
     # 3 layers × 2 KV heads × 16 channels × 2 tensors × 4 bytes × 1,024 tokens × 4,096
     assert "3.0 GiB of KV cache" in problem.cause
@@ -187,12 +188,13 @@ def test_obstacles_are_listed_in_the_order_of_the_stages(machine):
     assert list(dict.fromkeys(stages)) == ["convert", "build", "run"]
 
 
-def test_a_model_too_large_for_the_machine_is_refused_with_a_dtype_that_fits(refused, monkeypatch):
+@pytest.mark.parametrize(("backend", "batch"), [("numba", 8), ("onnxruntime", 4)])  # a paged cache shrinks instead
+def test_a_model_too_large_for_the_machine_is_refused_with_a_dtype_that_fits(refused, monkeypatch, backend, batch):
     roomy = shutil.disk_usage(".")._replace(free=2**40)  # this machine's disk need not hold the model
     monkeypatch.setattr(shutil, "disk_usage", lambda _: roomy)
-    asked = ["model=llama7b", "parallel=tp2", "model.weights=random", "hardware.memory_gib=24"]
+    asked = ["model=llama7b", "parallel=tp2", "model.weights=random", "hardware.memory_gib=24", f"backend={backend}"]
     problem = only_problem(refused(*asked, "dtype=float32"), limit=24 * 2**30, fixes=[{"dtype": "int8"}])
-    assert pipeline.plan(asked + first_fix(problem)).engine.limits.max_batch_size == 4
+    assert pipeline.plan(asked + first_fix(problem)).engine.limits.max_batch_size == batch
 
 
 def test_random_weights_need_only_a_shape_and_say_what_they_are(cli, refused):

@@ -10,11 +10,11 @@ import stat
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 from tempfile import gettempdir
 from typing import Any
 
-import llvmlite
 import msgspec
 import xxhash
 
@@ -109,7 +109,7 @@ def _file_name(key: Any) -> str:
 @cache
 def _source_digest() -> str:
     """Returns a digest of this backend's source files and LLVM's release, so that no code outlives a change to them."""
-    digest = xxhash.xxh3_128(llvmlite.__version__.encode())
+    digest = xxhash.xxh3_128(metadata.version("llvmlite").encode())
     for file in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(file.read_bytes())
     return digest.hexdigest()

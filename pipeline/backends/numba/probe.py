@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from pipeline.backends import cpu_probe
-from pipeline.backends.cpu_probe import MATRIX_WIDTH, NARROW_SHARD, ProbeRequest, StepShape, TimedCall
+from pipeline.backends.cpu_probe import MATRIX_WIDTH, NARROW_SHARD, ProbedStep, ProbeRequest, TimedCall
 from pipeline.backends.numba import formats, packing
 from pipeline.backends.numba.attention import KvBlocks
 from pipeline.backends.numba.builder import build_engine, rank_folder
@@ -70,7 +70,7 @@ def _time_kernel(kernel: CpuKernel, folder: Path, threads: int) -> Probed:
 
     def prepare_products(count: int, rows: Array) -> TimedCall:
         ops = _new_ops(_WIDE_ENGINE, weights, _new_kv_cache(), threads)
-        ops.set_step(_paged_step(StepShape(batch_size=1, num_new_tokens=len(rows), num_cached_tokens=0)))
+        ops.set_step(_paged_step(ProbedStep(batch_size=1, num_new_tokens=len(rows), num_cached_tokens=0)))
         x = ops.new_hidden_state()
         x.current()[:] = rows
         for index in range(count):
@@ -90,7 +90,7 @@ def _new_ops(engine: EngineSpec, weights: MappedWeights, cache: KvBlocks, thread
     return NumbaOps(engine, NARROW_SHARD, weights, cache, shared_pool(threads), World(Layout()))
 
 
-def _paged_step(shape: StepShape) -> PagedStep:
+def _paged_step(shape: ProbedStep) -> PagedStep:
     """Returns a step of this shape, in which each sequence has blocks of its own, and logits for its last token."""
     query_starts = shape.num_new_tokens * np.arange(shape.batch_size + 1, dtype=np.int32)
     block_tables = np.arange(_NUM_BLOCKS, dtype=np.int32).reshape(_ENGINE.limits.slots, -1)

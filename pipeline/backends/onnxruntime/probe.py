@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime as ort
 
 from pipeline.backends import cpu_probe
-from pipeline.backends.cpu_probe import MATRIX_WIDTH, NARROW_SHARD, ProbeRequest, StepShape, TimedCall
+from pipeline.backends.cpu_probe import MATRIX_WIDTH, NARROW_SHARD, ProbedStep, ProbeRequest, TimedCall
 from pipeline.backends.onnxruntime.builder import build_engine
 from pipeline.backends.onnxruntime.dialect import CpuDialect
 from pipeline.backends.onnxruntime.executor import CpuExecutor
@@ -39,7 +39,7 @@ def _time_overheads(executor: CpuExecutor, threads: int) -> Probed:
     for slot in range(_ENGINE.limits.slots):
         executor.forward(SlotStep([[0] * _ENGINE.limits.max_input_len], num_cached_tokens=[0], first_slot=slot))
 
-    def prepare_step(shape: StepShape) -> TimedCall:
+    def prepare_step(shape: ProbedStep) -> TimedCall:
         token_ids = [[0] * shape.num_new_tokens] * shape.batch_size
         step = SlotStep(token_ids, [shape.num_cached_tokens] * shape.batch_size, greedy=shape.num_new_tokens == 1)
         return partial(executor.forward, step)
