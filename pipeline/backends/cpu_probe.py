@@ -124,7 +124,7 @@ def random_matrices(kernel: CpuKernel) -> Iterator[Array | QuantizedMatrix]:
     zero_points = np.full(scales_shape, middle_level - 1 if kernel.zero_points else middle_level, np.uint8)
     while True:
         order = rng.permutation(MATRIX_WIDTH)
-        if kernel.bits >= 16:
+        if kernel.bits > 8:
             yield floats[order]
         else:
             yield QuantizedMatrix(levels[order], rng.random(scales_shape, np.float32), zero_points)

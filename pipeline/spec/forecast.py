@@ -111,7 +111,7 @@ PROBED_ROWS = (1, 2, 4, 8, 32, 128)  # the numbers of rows at which a CPU's prob
 class CpuKernel(Frozen, frozen=True):
     """A kind of matrix product that a CPU's probe can time."""
 
-    bits: int = 32  # 32 and 16 are floats, and 8 and 4 are integers
+    bits: int = 32  # 32, 16 and 12 are floats, and 8 and 4 are integers
     group_size: int = 0
     zero_points: bool = False
 

@@ -118,13 +118,10 @@ def _mapped_matrices(kernel: CpuKernel, folder: Path) -> MappedWeights:
 
 def _matrix_writer(kernel: CpuKernel) -> Callable[[BinaryIO], StoredRows]:
     """Returns a function that appends one random matrix to a file, and returns where that copy is."""
-    if kernel.bits == formats.BFLOAT12.bits:
-        floats = next(cpu_probe.random_matrices(CpuKernel()))
-        assert not isinstance(floats, QuantizedMatrix)
-        return partial(_append_in_12_bits, floats.astype(numpy_dtype("bfloat16")))
-
     matrix = next(cpu_probe.random_matrices(kernel))
     if not isinstance(matrix, QuantizedMatrix):
+        if kernel.bits == formats.BFLOAT12.bits:
+            return partial(_append_in_12_bits, matrix.astype(numpy_dtype("bfloat16")))
         dtype: Dtype = "float16" if kernel.bits == 16 else "float32"
         panels = _rounded_panels(matrix, dtype)
         return lambda file: StoredRows(PanelFormat(dtype), MATRIX_WIDTH, MATRIX_WIDTH, append_array(file, [panels]))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.store.memo import user_cache_dir
+from pipeline.backends.numba.code_cache import writable_folder
 from tests.backends.numba.engines import built, logits_from_subprocess
 from tests.backends.numba.steps import TOKENS, assert_same_bits, chunked_logits, open_executor, sample_logits
 from tests.hosts import wait_for
@@ -61,14 +61,15 @@ def test_damaged_code_is_compiled_again(llama, tmp_path):
     plan = built(llama, "dtype=int4")
     cache_home = tmp_path / "cache"
     expected = logits_from_subprocess({"llama": plan})["llama"]
-    folder = shutil.copytree(user_cache_dir() / "kernels", cache_home / user_cache_dir().name / "kernels")
+    own_folder = writable_folder()
+    folder = shutil.copytree(own_folder, cache_home / own_folder.relative_to(own_folder.parents[2]))
     *objects, _ = sorted(folder.iterdir(), key=lambda file: file.stat().st_size)  # the IR takes seconds to make again
 
     for damage in (flip_a_byte, cut_short):
         for file in objects:
             damage(file)
         damaged = [file.read_bytes() for file in objects]
-        assert_same_bits(logits_from_subprocess({"llama": plan}, XDG_CACHE_HOME=str(cache_home))["llama"], expected)
+        assert_same_bits(logits_from_subprocess({"llama": plan}, NUMBA_CACHE_DIR=str(cache_home))["llama"], expected)
         assert [file.read_bytes() for file in objects] != damaged
 
 
