@@ -63,7 +63,8 @@ def test_damaged_code_is_compiled_again(llama, tmp_path):
     expected = logits_from_subprocess({"llama": plan})["llama"]
     own_folder = writable_folder()
     folder = shutil.copytree(own_folder, cache_home / own_folder.relative_to(own_folder.parents[2]))
-    *objects, _ = sorted(folder.iterdir(), key=lambda file: file.stat().st_size)  # the IR takes seconds to make again
+    files = [file for file in folder.iterdir() if file.suffix != ".lock"]
+    *objects, _ = sorted(files, key=lambda file: file.stat().st_size)  # the IR takes seconds to make again
 
     for damage in (flip_a_byte, cut_short):
         for file in objects:
