@@ -9,8 +9,8 @@ import pytest
 from ml_dtypes import bfloat16
 
 import pipeline
-from pipeline.backends.cpu_probe import NARROW_SHARD, narrow_engine
-from pipeline.backends.numba import builder, formats, probe
+from pipeline.backends.cpu_probe import narrow_engine
+from pipeline.backends.numba import formats, probe, weight_file
 from pipeline.backends.numba.activations import Activations, RowSet
 from pipeline.backends.numba.weights import MappedWeights
 from tests import tiny
@@ -35,11 +35,10 @@ def multiply(x, matrix, num_experts=1, bias=None):
     with TemporaryDirectory() as name:
         folder = Path(name)
         with (folder / formats.WEIGHTS_FILE).open("wb") as file:
-            writer = builder._RankWriter(ENGINE, NARROW_SHARD, {}, file)
-            earlier = builder.append_array(file, [np.arange(5)])
-            part = writer._write_floats(matrix, num_experts)
+            earlier = weight_file.append_array(file, [np.arange(5)])
+            part = weight_file.append_floats(file, matrix, num_experts)
             if bias is not None:
-                part = writer._with_bias(part, bias)
+                part = weight_file.append_bias(file, part, bias)
         index = formats.WeightIndex({"matrix": [part]}, {"earlier": earlier})
         (folder / formats.INDEX_FILE).write_bytes(msgspec.json.encode(index))
         weights = MappedWeights(folder)
@@ -65,7 +64,7 @@ def assert_comes_back(matrix, stored_as, num_experts=1):
 @pytest.fixture
 def any_outliers(monkeypatch):
     """Keeps a matrix in 12 bits, however many outliers it has."""
-    monkeypatch.setattr(builder, "_MAX_OUTLIER_SHARE", np.inf)
+    monkeypatch.setattr(weight_file, "_MAX_OUTLIER_SHARE", np.inf)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, bfloat16])
