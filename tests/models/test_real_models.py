@@ -14,8 +14,9 @@ MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-comm
 PROMPTS = ["What is the capital of France?", "In  1969, two astronauts", "def fibonacci(n):"]
 
 
-def test_the_main_job():
-    outcome = command("parallel=tp2", "backend=onnxruntime")
+@pytest.mark.parametrize("backend", ["numba", "onnxruntime"])
+def test_the_main_job(backend):
+    outcome = command("parallel=tp2", "hardware=cpu", f"backend={backend}")
     assert (outcome.result["world_size"], outcome.result["metrics"]["top1_agreement"]) == (2, 1)
     assert "Paris" in outcome.rows[0]["text"]
 
@@ -39,6 +40,11 @@ def test_tokens_equal_transformers_at_every_layout(preset):
                 rows = engine.generate(PROMPTS, max_new_tokens=24, num_beams=beams)
                 assert [list(row.prompt_token_ids) for row in rows] == prompts
                 assert [row.token_ids for row in rows] == tokens, (layout, beams)
+
+
+def test_logits_in_the_thousands_meet_the_default_bounds():
+    """Pythia's are so large that float32's own rounding comes close to `evaluate.max_logit_error`."""
+    assert command("model=EleutherAI/pythia-70m", "hardware=cpu").result["status"] == "ok"
 
 
 def test_pythia_as_published():

@@ -1,11 +1,9 @@
 """Generates the matrix product for one format of weights and one processor, as LLVM IR.
 
-The function computes a `Product`, a tile of rows at a time, with the tile's sums in registers. Each output is one sum
-over the inputs in their order, whatever the tile's shape. So a row's result depends neither on the other rows nor on
-the processor.
+The function computes a `Product`, a tile of rows at a time, with the tile's sums in registers. Each output is summed
+in one fixed order, whatever the tile's shape. So a row's result depends neither on the other rows nor on the processor.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple, get_type_hints
 
 from llvmlite import ir
@@ -17,6 +15,11 @@ from pipeline.backends.numba.formats import BFLOAT12, INPUTS_PER_DOT, PanelForma
 from pipeline.backends.numba.panel_reader import HALVES, WORD_BYTES, PanelReader
 from pipeline.backends.numba.processor import Processor
 from pipeline.backends.numba.sizes import CACHE_LINE_BYTES, LANES, QUANTIZED_BLOCK_EXTRA_BYTES
+
+# The inputs are summed in runs of this many, and the runs are then added up. One long sum would have several times the
+# rounding error. Integers need fewer runs, since a block's sum is exact.
+_FLOAT_RUN_INPUTS = 128
+_INTEGER_RUN_INPUTS = 4096
 
 _Sums = list[list[ir.Value]]  # a tile's variables, by row and by half of the panel
 
@@ -102,8 +105,10 @@ class _Tile:
         """Emits the passes over the panel, each of which computes some of its outputs for every row."""
         builder = self._builder
         product = self._product
-        x_rows = self._rows(product.x, product.x_stride)
-        add_block = self._add_integer_block if self._format.is_integer else self._add_float_block
+        num_blocks = builder.udiv(product.depth, I64(self._format.block_size))
+        run_inputs = _INTEGER_RUN_INPUTS if self._format.is_integer else _FLOAT_RUN_INPUTS
+        run_blocks = I64(run_inputs // self._format.block_size)
+        num_runs = builder.udiv(builder.add(num_blocks, builder.sub(run_blocks, I64(1))), run_blocks)
 
         with builder.loop(I64(self._num_passes)) as pass_index:
             lanes = self._shape.lanes
@@ -111,33 +116,37 @@ class _Tile:
             self._panel = PanelReader(
                 builder, self._format, product, first_lane, lanes, takes_signed_levels=self._dot.takes_signed_levels
             )
-            sums = [list(map(builder.variable, row)) for row in self._first_sums()]
-            with builder.loop(builder.udiv(product.depth, I64(self._format.block_size))) as block:
-                add_block(sums, x_rows, builder.opaque(block))
-            for row, results in zip(self._rows(product.out, product.out_stride), self._results(sums), strict=True):
-                for pointer, result in zip(self._panel.halves(row, WORD_BYTES), results, strict=True):
-                    builder.store(result, pointer, align=1)
+            with builder.loop(num_runs) as run:
+                first_block = builder.mul(run, run_blocks)
+                num_left = builder.sub(num_blocks, first_block)
+                count = builder.select(builder.icmp_signed("<", num_left, run_blocks), num_left, run_blocks)
+                sums = self._sum_blocks(first_block, count)
+                self._add_to_output(sums, is_first=builder.icmp_signed("==", run, I64(0)))
 
-    def _first_sums(self) -> list[list[ir.Value]]:
-        """Returns what the sums start from. Those of bfloat12 are yet to be scaled, so they start from zero."""
+    def _sum_blocks(self, first_block: ir.Value, count: ir.Value) -> _Sums:
+        """Returns the sums of the products of `count` blocks of inputs."""
+        builder = self._builder
+        x_rows = self._rows(self._product.x, self._product.x_stride)
+        add_block = self._add_integer_block if self._format.is_integer else self._add_float_block
+        sums = [[builder.variable(filled(self._floats, 0.0)) for _ in HALVES] for _ in x_rows]
+        with builder.loop(count) as offset:
+            add_block(sums, x_rows, builder.opaque(builder.add(first_block, offset)))
+        return sums
+
+    def _add_to_output(self, sums: _Sums, is_first: ir.Value) -> None:
+        """Adds one run's sums to the output, or for the first run, to `Product.initial`."""
+        builder = self._builder
+        product = self._product
+        scales = [filled(self._floats, 1.0) for _ in HALVES]
         if self._format == BFLOAT12:
-            return [[filled(self._floats, 0.0) for _ in HALVES] for _ in range(self._shape.rows)]
-        return list(self._read_initial())
-
-    def _results(self, sums: _Sums) -> Iterator[list[ir.Value]]:
-        """Yields each row's outputs."""
-        totals = [list(map(self._builder.load, row_sums)) for row_sums in sums]
-        if self._format != BFLOAT12:
-            yield from totals
-            return
-        scales = self._panel.read_scales(I64(0))
-        for row_totals, initial in zip(totals, self._read_initial(), strict=True):
-            yield [fma(self._builder, row_totals[half], scales[half], initial[half]) for half in HALVES]
-
-    def _read_initial(self) -> Iterator[list[ir.Value]]:
-        """Yields each row's share of `Product.initial`."""
-        for row in self._rows(self._product.initial, self._product.initial_stride):
-            yield self._panel.read_floats("float32", row)
+            scales = self._panel.read_scales(I64(0))
+        earlier = builder.select(is_first, product.initial, product.out)
+        earlier_rows = self._rows(earlier, builder.select(is_first, product.initial_stride, product.out_stride))
+        out_rows = self._rows(product.out, product.out_stride)
+        for row_sums, earlier_row, out_row in zip(sums, earlier_rows, out_rows, strict=True):
+            addends = self._panel.read_floats("float32", earlier_row)
+            for half, pointer in enumerate(self._panel.halves(out_row, WORD_BYTES)):
+                builder.store(fma(builder, builder.load(row_sums[half]), scales[half], addends[half]), pointer, align=1)
 
     def _add_float_block(self, sums: _Sums, x_rows: list[ir.Value], index: ir.Value) -> None:
         """Adds one block's products to the sums."""

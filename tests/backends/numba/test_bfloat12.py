@@ -162,3 +162,14 @@ def test_whole_models_with_outliers_against_transformers(tmp_path, name, tp):
         (scored,) = engine.score([TOKENS[:40]], logits=True)
     expected = model.logits(TOKENS[:39])
     assert (np.linalg.norm(scored.logits - expected, axis=1) < 1e-4 * np.linalg.norm(expected, axis=1)).all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, bfloat16])
+def test_a_wide_product_has_far_less_rounding_error_than_one_long_sum(dtype):
+    rng = np.random.default_rng(0)
+    matrix = (1 + rng.random((64, 14336))).astype(dtype).astype(np.float32)
+    x = 1 + rng.random((3, 14336), np.float32)
+    exact = x.astype(np.float64) @ matrix.T
+    long_sums = np.cumsum(x[:, None] * matrix, axis=2)[..., -1]
+    _, (products,) = multiply(x, matrix)
+    assert np.std(products - exact) < np.std(long_sums - exact) / 5

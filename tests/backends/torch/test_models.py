@@ -83,7 +83,9 @@ def assert_near(model, most, *overrides):
 @pytest.mark.sample("cpu-llama-float16")
 def test_16_bits_lose_no_more_than_they_do_in_transformers(torch_backend, family, name, dtype):
     model = family(name)
-    request = request_for(model, {"logits.npy": ReferenceQuery.of_sample([ScoreRequest(LONG)])}, "hardware=cpu")
+    request = request_for(
+        model, {"logits.npy": ReferenceQuery.of_sample([ScoreRequest(LONG)])}, "hardware=cpu", "backend=onnxruntime"
+    )
     (theirs,) = outputs(replace(request, dtype=dtype, num_layers=0))
     assert_near(model, 1.25 * distance(theirs, model), *torch_backend, f"dtype={dtype}")
 

@@ -29,7 +29,9 @@ def test_every_family_gives_the_cpus_logits(family, name):
     model = family(name)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    for (logits,) in whole_and_by_layer(request_for(model, {"logits.npy": LOGITS}, "hardware=cpu")):
+    for (logits,) in whole_and_by_layer(
+        request_for(model, {"logits.npy": LOGITS}, "hardware=cpu", "backend=onnxruntime")
+    ):
         np.testing.assert_allclose(logits, model.logits(IDS), atol=3e-4)
     assert torch.cuda.max_memory_allocated() > before
 
@@ -39,8 +41,10 @@ def test_an_adapter_rounded_weights_and_a_text_give_the_cpus_figures(llama):
     text = ReferenceQuery(LOGITS.token_ids, [ScoringWindow(0, 1, 20), ScoringWindow(10, 20, 40)], keep_logits=False)
     questions = {"plain.npy": LOGITS, "text.npy": text}
     requests = [
-        request_for(llama, questions, "hardware=cpu", f"model.adapter={adapted.path}"),
-        request_for(llama, {"rounded.npy": replace(LOGITS, rounded=True)}, "hardware=cpu", "dtype=int4"),
+        request_for(llama, questions, "hardware=cpu", "backend=onnxruntime", f"model.adapter={adapted.path}"),
+        request_for(
+            llama, {"rounded.npy": replace(LOGITS, rounded=True)}, "hardware=cpu", "backend=onnxruntime", "dtype=int4"
+        ),
     ]
     for request in requests:
         expected = outputs(replace(request, num_layers=0))
