@@ -67,7 +67,7 @@ def test_every_layout_runs_on_the_cpu_without_torch_or_the_users_presets(monkeyp
     shown = command("doctor", "--deep", env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}).out
     (report,) = Path("outputs/doctor").glob("*/*")
     assert shown.endswith(f"Report: {report}\n")
-    rows = [line.split(maxsplit=3) for line in report.read_text().partition("CPU engine\n")[2].splitlines()]
+    rows = [line.split(maxsplit=3) for line in report.read_text().partition("default CPU backend\n")[2].splitlines()]
     on_cpu = [[backend, layout, "passed"] for backend in ("numba", "onnxruntime") for layout in trials.LAYOUTS]
     assert [row[:3] for row in rows[:8]] == on_cpu
     assert {row[2] for row in rows[8:]} == {"skipped"}
