@@ -10,9 +10,7 @@ from pipeline.backends.numba.experts import record_experts
 from pipeline.backends.numba.program import KernelProgram, ThreadPool
 from pipeline.backends.numba.projections import Projections
 from pipeline.backends.numba.recorder import Recorder
-from pipeline.backends.numba.sizes import (
-    StepCapacity,
-)
+from pipeline.backends.numba.sizes import StepCapacity
 from pipeline.backends.numba.weights import MappedWeights
 from pipeline.graph.ops import Ops
 from pipeline.runtime.step import PagedStep

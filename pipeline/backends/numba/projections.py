@@ -9,10 +9,7 @@ from pipeline.backends.numba.arguments import Panels, Rows
 from pipeline.backends.numba.formats import StoredArray, StoredRows
 from pipeline.backends.numba.machine_code import product_function
 from pipeline.backends.numba.recorder import Recorder
-from pipeline.backends.numba.sizes import (
-    PANEL_WIDTH,
-    QUANTIZED_BLOCK_EXTRA_BYTES,
-)
+from pipeline.backends.numba.sizes import PANEL_WIDTH, QUANTIZED_BLOCK_EXTRA_BYTES
 from pipeline.backends.numba.weights import MappedWeights
 from pipeline.spec.base import Array
 

@@ -5,9 +5,7 @@ from typing import Any
 from pipeline.backends.numba import arguments
 from pipeline.backends.numba.activations import Activations, BufferPool, RowSet
 from pipeline.backends.numba.program import KernelProgram
-from pipeline.backends.numba.sizes import (
-    MAX_SERIAL_ROWS,
-)
+from pipeline.backends.numba.sizes import MAX_SERIAL_ROWS
 from pipeline.spec.base import Array
 
 
