@@ -129,6 +129,7 @@ class Runner(ABC):
     sampler_version: int  # a Plan records this, since another sampler gives other tokens
     supports_logprobs: bool
     supports_grammars: bool  # JSON schemas and required tool calls need llguidance's grammars
+    max_top_logprobs: int | None = None  # set if scoring gives no logits, but only so many of the top logprobs
     kernel_packages: tuple[str, ...] = ()  # the packages that decide how it rounds, other than `EngineSpec.versions`
     has_fixed_beam_width = False  # every request must have as many beams as the engine
     starts_ranks = False  # we start one process, and the engine starts its own ranks

@@ -52,6 +52,7 @@ class ParallelSettings(Frozen, frozen=True):
     tp: Auto | Positive = 1  # Tensor parallelism: the number of ranks that each layer is split across.
     pp: Auto | Positive = 1  # Pipeline parallelism: the number of stages that the layers are divided into.
     dp: Auto | Annotated[int, Meta(ge=1, le=256)] = 1  # Data parallelism: the number of replicas.
+    ep: bool | Positive = False  # Expert parallelism: `true` divides whole experts over tp × dp ranks, on `vllm`.
 
     @property
     def is_auto(self) -> bool:
@@ -63,7 +64,12 @@ class ParallelSettings(Frozen, frozen=True):
         """Returns the layout of one replica. An engine knows only that, so any number of replicas share an engine."""
         tp = 1 if self.tp == "auto" else self.tp
         pp = 1 if self.pp == "auto" else self.pp
-        return Layout(tp, pp)
+        return Layout(tp, pp, ep=tp * self.replicas if self.has_ep else 1)
+
+    @property
+    def has_ep(self) -> bool:
+        """Returns whether expert parallelism is asked for, as `true` or as its number of ranks."""
+        return self.ep is True or self.ep > 1
 
     @property
     def replicas(self) -> int:
@@ -110,9 +116,10 @@ class BackendSettings(Frozen, frozen=True):
 
     name: Auto | BackendName = "auto"  # The backend; `auto` is the best one for the hardware.
     library: Auto | Literal["tensorrt", "rtx"] = "auto"  # For `tensorrt`: standard TensorRT, or TensorRT-RTX.
-    cuda_graphs: bool = True  # For `tensorrt` and `torch`: replays decode steps as CUDA graphs.
+    command: Name = "vllm"  # For `vllm`: the program, which may be in an environment of its own.
+    cuda_graphs: bool = True  # For `tensorrt`, `torch` and `vllm`: replays decode steps as CUDA graphs.
     prompt_logits: bool = True  # For `trtllm`: `false` builds a smaller engine, which cannot score text.
-    options: dict[str, Any] | None = None  # More flags for `trtllm-build`, or more arguments for TensorRT-LLM's `LLM`.
+    options: dict[str, Any] | None = None  # More flags for `vllm serve` or `trtllm-build`, or arguments for `LLM`.
 
 
 class HardwareSettings(Frozen, frozen=True):

@@ -118,10 +118,11 @@ class Attention(Frozen, frozen=True):
 
 
 class Layout(Frozen, frozen=True):
-    """The degrees of tensor and pipeline parallelism of one replica."""
+    """The degrees of tensor, pipeline and expert parallelism of one replica."""
 
     tp: Positive = 1
     pp: Positive = 1
+    ep: Positive = 1  # the ranks that whole experts are divided over, which is tp × dp. With 1, tp splits each expert
 
     @property
     def world_size(self) -> int:

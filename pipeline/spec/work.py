@@ -172,6 +172,7 @@ class ScoreRequest(Frozen, frozen=True):
     token_ids: tuple[int, ...]
     start: int = 1
     keep_logits: bool = False
+    top_logprobs: int = 0  # asks for this many alternatives at each position, of a backend that gives no logits
     # Tokens from here on are fed one at a time, through the KV cache as in generation.
     decode_from: int | None = None
     reuse_prefix: bool = True
@@ -213,6 +214,7 @@ class ScoreOutput(Frozen, frozen=True):
     logprobs: tuple[float, ...]  # natural logarithms, one for each scored token
     greedy: bool  # whether greedy decoding gives exactly these tokens
     logits: Array | None = None  # [scored tokens, vocabulary]; None unless the request has `keep_logits`
+    likelihoods: tuple[Likelihood, ...] = ()  # one for each scored token, if the request has `top_logprobs`
 
 
 Request = GenerateRequest | ScoreRequest

@@ -1,0 +1,70 @@
+"""Translates a Plan into the flags of `vllm serve`. A run, `pipeline serve` and an export all start from these."""
+
+import json
+from typing import Any
+
+from pipeline.backends.vllm.memory import kv_cache_bytes
+from pipeline.backends.vllm.options import stated_flags
+from pipeline.config import settings_of
+from pipeline.spec.artifacts import RANDOM_WEIGHTS
+from pipeline.spec.plan import Plan
+
+# Long names without their dashes, and values as `vllm serve --config` takes them.
+Flags = dict[str, Any]
+
+MAX_LOGPROBS = 20  # vLLM's default limit on the alternatives to a token
+NO_TELEMETRY_ENV = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+def engine_flags(plan: Plan) -> Flags:
+    """Returns the flags that decide what the engine computes. The model, the address and the hosts are not among them."""
+    settings = settings_of(plan)
+    engine = plan.engine
+    flags: Flags = {
+        "dtype": engine.checkpoint.dtype,  # `auto` would run a float32 model in 16 bits
+        "tensor-parallel-size": engine.parallel.tp,
+        "pipeline-parallel-size": engine.parallel.pp,
+        "max-model-len": engine.limits.max_seq_len,
+        "max-num-seqs": engine.limits.slots,
+        "enable-prefix-caching": plan.prefix_reuse,
+        "enable-prompt-tokens-details": True,
+        "generation-config": "vllm",  # or else generation_config.json fills in what a request leaves out
+        "model-impl": "vllm",  # or else an unknown architecture runs on transformers' code
+    }
+    cache_bytes = kv_cache_bytes(plan)
+    if cache_bytes:
+        flags["kv-cache-memory-bytes"] = cache_bytes
+    if engine.kv_cache == "fp8":
+        flags["kv-cache-dtype"] = "fp8"
+    if engine.checkpoint.weights == RANDOM_WEIGHTS:
+        flags["load-format"] = "dummy"
+    if settings.model.trust_remote_code:
+        flags["trust-remote-code"] = True
+    return flags | _compilation_flags(plan) | stated_flags(settings.backend.options)
+
+
+def _compilation_flags(plan: Plan) -> Flags:
+    """Returns the flags that turn compilation off on a CPU, where it takes a minute, or without CUDA graphs."""
+    if plan.device.is_gpu and settings_of(plan).backend.cuda_graphs:
+        return {}
+    if not plan.device.is_gpu and plan.engine.parallel.pp > 1:
+        # With --enforce-eager it skips the warm-up that its pipeline stages need, and dies at the first request.
+        return {"compilation-config": {"mode": 2, "backend": "eager"}}
+    return {"enforce-eager": True}
+
+
+def command_words(flags: Flags) -> list[str]:
+    """Returns the flags as the words of a command line."""
+    words = []
+    for name, value in flags.items():
+        if value is True:
+            words.append(f"--{name}")
+        elif value is False:
+            words.append(f"--no-{name}")
+        elif isinstance(value, dict):
+            words.append(f"--{name}={json.dumps(value)}")
+        elif isinstance(value, list):
+            words += [f"--{name}", *map(str, value)]
+        elif value is not None:
+            words.append(f"--{name}={value}")
+    return words

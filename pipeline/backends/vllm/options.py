@@ -1,0 +1,24 @@
+"""What `EngineSpec.options` holds for `backend=vllm`."""
+
+from typing import Any
+
+from pipeline.spec.artifacts import BackendOptions
+
+LIBRARY = "vLLM"
+
+
+class VllmOptions(BackendOptions, frozen=True):
+    """The contents of `EngineSpec.options`."""
+
+    quant_algo: str | None = None  # the scheme of a model that was published quantized
+    outlined: str | None = None  # the architecture of a model that no family here describes
+
+
+def flag_name(option: str) -> str:
+    """Returns the flag's name for a key of `backend.options`, such as `block-size` for `block_size`."""
+    return option.lstrip("-").replace("_", "-")
+
+
+def stated_flags(options: dict[str, Any] | None) -> dict[str, Any]:
+    """Returns `backend.options` by the names of their flags."""
+    return {flag_name(name): value for name, value in (options or {}).items()}

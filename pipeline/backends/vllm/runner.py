@@ -1,0 +1,48 @@
+"""Describes vLLM's scheduler, KV cache and sampler, and loads its runtime."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from pipeline.backends.external import ExternalRunner
+from pipeline.backends.published import fetch_model, uses_preset_shape
+from pipeline.backends.vllm.arguments import MAX_LOGPROBS
+from pipeline.backends.vllm.memory import kv_pool
+from pipeline.backends.vllm.options import VllmOptions
+from pipeline.config import settings_of
+from pipeline.models.resolve import Model
+from pipeline.runtime.engine_core import Runtime
+from pipeline.runtime.world import World
+from pipeline.spec.plan import Plan
+
+
+class VllmRunner(ExternalRunner):
+    """Runs `vllm serve` as a child process, and speaks to it in token ids."""
+
+    starts_ranks = True
+    max_top_logprobs = MAX_LOGPROBS
+    kv_pool = staticmethod(kv_pool)
+
+    def loads_published(self, model: Model) -> bool:
+        """Returns whether vLLM has the model's architecture."""
+        return True
+
+    def published_options(self, model: Model) -> dict[str, Any]:
+        """Returns the options that record the model's quantization scheme, and an architecture that we lack."""
+        options = VllmOptions(quant_algo=model.scheme.algo if model.scheme else None, outlined=model.outlined)
+        return dict(msgspec.to_builtins(options))
+
+    def prepare(
+        self, plan: Plan, report_status: Callable[[str], None], report_progress: Callable[[int, int], None]
+    ) -> None:
+        """Downloads the published model, unless only its preset's shape is used."""
+        if not uses_preset_shape(settings_of(plan)):
+            fetch_model(plan, report_status)
+
+    def load(self, plan: Plan, folder: Path, world: World) -> Runtime:
+        """Starts vLLM, and returns the runtime once the server answers."""
+        from pipeline.backends.vllm.runtime import VllmRuntime
+
+        return VllmRuntime(plan)
