@@ -133,6 +133,7 @@ def fixed_settings(engine: EngineSpec) -> dict[str, Any]:
     for section, spec in (("parallel", engine.parallel), ("limits", engine.limits), ("dtype", engine.quantization)):
         fields = msgspec.to_builtins(spec) or {}
         settings |= {f"{section}.{name}": value for name, value in fields.items()}
+    settings["parallel.ep"] = engine.parallel.ep > 1  # its number follows from tp and dp, which a replay may change
 
     builder = get_backend(engine.backend).builder
     if builder:

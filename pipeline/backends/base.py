@@ -21,7 +21,7 @@ from pipeline.runtime.world import World
 from pipeline.spec.artifacts import EngineSpec, MeasuredMemory, Quantization
 from pipeline.spec.base import Array, Dtype
 from pipeline.spec.hardware import CPU, Device
-from pipeline.spec.model import ModelSpec, Shard
+from pipeline.spec.model import Layout, ModelSpec, Shard
 from pipeline.spec.plan import SAMPLER_VERSION, Findings, Memory, Plan
 from pipeline.spec.step_profile import StepProfile
 from pipeline.spec.work import Generation
@@ -133,6 +133,8 @@ class Runner(ABC):
     kernel_packages: tuple[str, ...] = ()  # the packages that decide how it rounds, other than `EngineSpec.versions`
     has_fixed_beam_width = False  # every request must have as many beams as the engine
     starts_ranks = False  # we start one process, and the engine starts its own ranks
+    starts_replicas = False  # the engine also starts its own replicas, so we start one process on each host
+    supports_ep = False
     needs_open_mpi = False
     is_batch_invariant = False  # a sequence's logits never depend on the rest of its step, so speculation is exact
     kv_pool: Callable[[EngineSpec], KvPool] | None = None  # gives the sizes that a paged KV cache can have
@@ -142,6 +144,20 @@ class Runner(ABC):
     def is_paged(self) -> bool:
         """Returns whether the KV cache is a pool of blocks, which needs room for only one request."""
         return self.kv_pool is not None
+
+    @property
+    def spans_hosts(self) -> bool:
+        """Returns whether the ranks can be on several hosts."""
+        return self.starts_replicas or not self.starts_ranks
+
+    def host_sizes(self, model: ModelSpec, layout: Layout, replicas: int) -> Sequence[int]:
+        """Returns every number of ranks that the fullest host can have, the best first."""
+        num_ranks = layout.world_size * replicas
+        return range(num_ranks, 0, -1) if self.spans_hosts else [num_ranks]
+
+    def ranks_per_host(self, model: ModelSpec, layout: Layout, replicas: int, capacity: int) -> int | None:
+        """Returns the ranks on the fullest host if each holds `capacity`, or None if the backend cannot start them."""
+        return next((size for size in self.host_sizes(model, layout, replicas) if size <= capacity), None)
 
     def kv_bytes_per_token(self, engine: EngineSpec, shard: Shard) -> int:
         """Returns the bytes that one token takes in a rank's paged KV cache."""

@@ -127,6 +127,8 @@ def _check_stated_settings(config: Config, engine: EngineSpec, findings: Finding
         value = config.values[key]
         if value == "max":
             value = engine.model.max_positions
+        elif key == "parallel.ep":
+            value = config.settings.parallel.has_ep
         if config.stated(key) and value != built_value:
             cause = f"contradicts the engine, which was built with {cite(key, built_value)}"
             findings.add(config.problem(key, cause, advice="Drop it, or drop engine= to build another"))

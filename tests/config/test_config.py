@@ -164,7 +164,7 @@ def test_dtype_has_short_names():
         ("evaluate.toler", None),
         ("input_text", "prompts.text"),
         ("generation.top_a", None),
-        ("parallel.ep", None),
+        ("parallel.cp", None),
         ("limits.max", None),
         ("serve.workers_count", None),
         ("hardware.vendor", None),

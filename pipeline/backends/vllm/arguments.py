@@ -31,6 +31,10 @@ def engine_flags(plan: Plan) -> Flags:
         "generation-config": "vllm",  # or else generation_config.json fills in what a request leaves out
         "model-impl": "vllm",  # or else an unknown architecture runs on transformers' code
     }
+    if plan.replicas > 1:
+        flags["data-parallel-size"] = plan.replicas
+    if engine.parallel.ep > 1:
+        flags["enable-expert-parallel"] = True
     cache_bytes = kv_cache_bytes(plan)
     if cache_bytes:
         flags["kv-cache-memory-bytes"] = cache_bytes

@@ -10,11 +10,14 @@ from pipeline.backends.external import ExternalRunner
 from pipeline.backends.published import fetch_model, uses_preset_shape
 from pipeline.backends.vllm.arguments import MAX_LOGPROBS
 from pipeline.backends.vllm.memory import kv_pool
+from pipeline.backends.vllm.nodes import node_sizes
 from pipeline.backends.vllm.options import VllmOptions
 from pipeline.config import settings_of
 from pipeline.models.resolve import Model
+from pipeline.models.sizes import has_experts
 from pipeline.runtime.engine_core import Runtime
 from pipeline.runtime.world import World
+from pipeline.spec.model import Layout, ModelSpec
 from pipeline.spec.plan import Plan
 
 
@@ -22,8 +25,14 @@ class VllmRunner(ExternalRunner):
     """Runs `vllm serve` as a child process, and speaks to it in token ids."""
 
     starts_ranks = True
+    starts_replicas = True
+    supports_ep = True
     max_top_logprobs = MAX_LOGPROBS
     kv_pool = staticmethod(kv_pool)
+
+    def host_sizes(self, model: ModelSpec, layout: Layout, replicas: int) -> list[int]:
+        """Returns every number of ranks that each host can have, the best first. vLLM gives all hosts the same."""
+        return node_sizes(layout, replicas, is_moe=has_experts(model))
 
     def loads_published(self, model: Model) -> bool:
         """Returns whether vLLM has the model's architecture."""
