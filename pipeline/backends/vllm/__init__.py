@@ -1,7 +1,10 @@
 """vLLM, which runs any architecture that it has, with its own scheduler. We start `vllm serve`, and are its client."""
 
+from msgspec.structs import replace
+
 from pipeline.backends.base import Backend, GpuSupport
 from pipeline.backends.vllm import memory, rules
+from pipeline.backends.vllm.installation import vllm_version
 from pipeline.backends.vllm.runner import VllmRunner
 from pipeline.config import Config
 from pipeline.config.schema import Settings
@@ -20,8 +23,8 @@ class VllmBackend(Backend):
     setting_names = ("command", "cuda_graphs", "options")
 
     def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
-        """Returns the spec as it is."""
-        return engine
+        """Returns the spec with vLLM's release: the installed one, or else the stored list's."""
+        return replace(engine, versions={"vllm": vllm_version(settings)})
 
     def estimate_memory(self, engine: EngineSpec, shard: Shard, device: Device) -> Memory:
         return memory.forecast(engine, shard, device)
