@@ -14,16 +14,19 @@ CUDA_TESTS := $(wildcard tests/kernels tests/backends/torch) tests/backends/tens
 GPU_WORKERS ?= 8
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 
-.PHONY: run test test-slow test-cuda test-gpu lint docs bench bench-families bench-workloads bench-gpu install clean
+.PHONY: run test test-slow test-vllm test-cuda test-gpu lint docs bench bench-families bench-workloads bench-gpu install clean
 
 run: $(INSTALLED)  # on the GPU if there is one. Add overrides with ARGS="generation.num_beams=2"
 	$(BIN)/pipeline $(ARGS)
 
 test: $(DEV_INSTALLED)  # tiny models; no network
-	$(BIN)/pytest -n 2 -m "not (slow or long or gpu)" $(ARGS)
+	$(BIN)/pytest -n 2 -m "not (slow or long or gpu or vllm)" $(ARGS)
 
 test-slow: $(DEV_INSTALLED) $(CLIENTS)/installed  # published weights, installation, system packages, and every case of what `test` samples
-	$(BIN)/pytest -n 2 --dist loadfile -m "(slow or long) and not gpu" $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m "(slow or long) and not (gpu or vllm)" $(ARGS)
+
+test-vllm: $(DEV_INSTALLED)  # against a real server. VLLM=DIR is the virtual environment that has vLLM, for a CPU or a GPU
+	VLLM="$(abspath $(VLLM))" $(BIN)/pytest -m vllm tests/backends/vllm/real $(ARGS)
 
 test-cuda: $(DEV_INSTALLED)  # what needs a GPU but no TensorRT
 	$(BIN)/pytest -n $(GPU_WORKERS) --dist worksteal -m gpu $(CUDA_TESTS) $(ARGS)

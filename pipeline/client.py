@@ -10,7 +10,7 @@ from http import HTTPStatus
 from http.client import HTTPException, HTTPResponse
 from typing import Any, TypeVar
 from urllib.error import HTTPError
-from urllib.request import HTTPRedirectHandler, Request, build_opener
+from urllib.request import HTTPRedirectHandler, ProxyHandler, Request, build_opener
 
 import msgspec
 
@@ -68,6 +68,12 @@ class CompletionLogprobs(Frozen, frozen=True):
     top_logprobs: list[dict[str, float] | None] | None = None
 
 
+class PromptLogprob(Frozen, frozen=True):
+    """One token at a position of vLLM's `prompt_logprobs`."""
+
+    logprob: float
+
+
 class ResponseChoice(Frozen, frozen=True):
     """One generated sequence. A completion fills `text`, and a chat completion fills `message`."""
 
@@ -77,6 +83,13 @@ class ResponseChoice(Frozen, frozen=True):
     token_ids: tuple[int, ...] | None = None
     prompt_token_ids: tuple[int, ...] | None = None
     logprobs: CompletionLogprobs | None = None
+    prompt_logprobs: list[dict[int, PromptLogprob] | None] | None = None  # by token id; the first position has none
+
+
+class PromptTokenDetails(Frozen, frozen=True):
+    """How many of the prompt's tokens came from the prefix cache."""
+
+    cached_tokens: int | None = None
 
 
 class UsageInfo(Frozen, frozen=True):
@@ -84,6 +97,7 @@ class UsageInfo(Frozen, frozen=True):
 
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
+    prompt_tokens_details: PromptTokenDetails | None = None
 
 
 class CompletionResponse(Frozen, frozen=True):
@@ -92,6 +106,7 @@ class CompletionResponse(Frozen, frozen=True):
     choices: list[ResponseChoice]
     usage: UsageInfo | None = None
     prompt_token_ids: Any = None  # vLLM and trtllm-serve put a chat's prompt here, and not in the choice
+    metrics: Any = None  # vLLM's figures for this request, such as its draft tokens
 
     @property
     def choice(self) -> ResponseChoice:
@@ -158,19 +173,30 @@ class OpenAIClient:
     """
 
     def __init__(
-        self, base_url: str, timeout_s: float, api_key: str | None = None, api_key_source: str = "the API key"
+        self,
+        base_url: str,
+        timeout_s: float,
+        api_key: str | None = None,
+        api_key_source: str = "the API key",
+        *,
+        use_proxy: bool = True,
     ) -> None:
         self.base_url = base_url
         self._timeout_s = timeout_s
         self._api_key = api_key
         self._api_key_source = api_key_source
-        self._opener = build_opener(_NoRedirects)
+        self._opener = build_opener(_NoRedirects, ProxyHandler(None if use_proxy else {}))
 
     def list_models(self) -> list[ModelCard]:
         """Returns the models that the server has loaded."""
         timeout_s = min(self._timeout_s, _LIST_MODELS_TIMEOUT_S)
         with self._open(_MODELS_ROUTE, None, timeout_s) as response:
             return self._decode(response.read(_MAX_RESPONSE_BYTES), _ModelList, _MODELS_ROUTE).data
+
+    def read_text(self, route: str) -> str:
+        """Returns the body of a route that takes GET, such as Prometheus' metrics."""
+        with self._open(route, None, self._timeout_s) as response:
+            return response.read(_MAX_RESPONSE_BYTES).decode()
 
     def complete(self, route: str, body: Mapping[str, Any]) -> CompletionResponse:
         """Posts a request and returns the whole response, retrying for about 30 s while the server is full.

@@ -125,7 +125,9 @@ class Builder(ABC):
 class Runner(ABC):
     """Loads an engine in a rank. Subclass `ExecutorRunner` or `external.ExternalRunner`."""
 
-    uses_our_scheduler: bool  # speculation and prefix reuse need our scheduler
+    uses_our_scheduler: bool
+    reuses_prefixes: bool
+    speculation_methods: tuple[str, ...]  # the values of `speculate` that work, other than `off`
     sampler_version: int  # a Plan records this, since another sampler gives other tokens
     supports_logprobs: bool
     supports_grammars: bool  # JSON schemas and required tool calls need llguidance's grammars
@@ -204,6 +206,8 @@ class ExecutorRunner(Runner):
     """Runs our scheduler and sampler over the backend's executor, which only has to do forward steps."""
 
     uses_our_scheduler = True
+    reuses_prefixes = True
+    speculation_methods = ("ngram", "self", "draft")
     sampler_version = SAMPLER_VERSION
     supports_logprobs = True
     supports_grammars = True

@@ -6,21 +6,18 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from pipeline.backends.base import Runner
-from pipeline.errors import Failed, RequestFailed
+from pipeline.errors import RequestFailed
 from pipeline.models.tokenizer import Tokenizer
-from pipeline.runtime.sampling import log_softmax
 from pipeline.runtime.stop_checker import StopChecker
-from pipeline.spec.artifacts import PREFILL_CHUNK, EngineSpec
-from pipeline.spec.base import Array
+from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.work import (
     FinishReason,
     GenerateOutput,
     GenerateRequest,
+    Likelihood,
     PartialOutput,
     Request,
     RequestUpdate,
@@ -38,6 +35,8 @@ class ExternalRunner(Runner):
     sampler_version = 1  # changes to our sampler do not change its tokens
     supports_logprobs = False
     supports_grammars = False
+    reuses_prefixes = False
+    speculation_methods: tuple[str, ...] = ()
 
 
 class EngineOutput(NamedTuple):
@@ -45,6 +44,15 @@ class EngineOutput(NamedTuple):
 
     token_ids: Sequence[int]
     finished: bool
+    # If the request asked for them, one for each token. With `score_prompt`, those of the prompt come first.
+    likelihoods: Sequence[Likelihood] = ()
+    stopped: bool = False  # the engine says that it met an end token or a stop string
+    cached_tokens: int = 0
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
+
+
+EngineEvent = EngineOutput | ScoreOutput | RequestFailed
 
 
 class AnswerTracker:
@@ -59,46 +67,68 @@ class AnswerTracker:
         self._token_ids: list[int] = []
         self._token_times_s: list[float] = []
 
-    def process(self, token_ids: Sequence[int], *, finished: bool) -> GenerateOutput | PartialOutput | None:
-        """Takes all the tokens generated so far, and returns the request's next update.
+    def process(self, output: EngineOutput) -> GenerateOutput | PartialOutput | None:
+        """Takes all that has been generated so far, and returns the request's next update.
 
         That is the whole answer once it has ended, or the new tokens of a streamed request, or else None. Raises
         RequestFailed if the engine finished early with no end token.
         """
         generation = self._request.generation
-        elapsed_s = time.perf_counter() - self._start_time
-        self._token_times_s += [elapsed_s] * (len(token_ids) - len(self._token_times_s))
-        if generation.num_beams > 1 and not finished:  # the best beam can still change
+        token_ids = output.token_ids
+        self._record_time(output)
+        if generation.num_beams > 1 and not output.finished:  # the best beam can still change
             return None
 
-        new_token_ids = tuple(token_ids[len(self._token_ids) :])
+        num_old_tokens = len(self._token_ids)
+        new_token_ids = tuple(token_ids[num_old_tokens:])
         for token_id in new_token_ids:
             self._token_ids.append(token_id)
             reason = self._stop_checker.finish_reason(self._token_ids)
             if reason:
-                return self._answer(reason)
+                return self._answer(reason, output)
 
-        if not finished:
-            return PartialOutput(new_token_ids) if self._request.stream and new_token_ids else None
+        if not output.finished:
+            if not (self._request.stream and new_token_ids):
+                return None
+            return PartialOutput(new_token_ids, tuple(output.likelihoods[num_old_tokens:]))
+        if output.stopped:
+            return self._answer("stop", output)
         if generation.num_beams > 1:  # a beam that has ended cannot always be told from one that was cut off
-            return self._answer("length")
+            return self._answer("length", output)
         raise RequestFailed(
             f"{self._library} stopped after {len(token_ids):,} of {generation.max_new_tokens:,} tokens, with no end "
             "token. It does so when its KV cache is too small: free the GPU, or lower the limits."
         )
 
-    def _answer(self, reason: FinishReason) -> GenerateOutput:
+    def _record_time(self, output: EngineOutput) -> None:
+        """Records the arrival of the output's new tokens."""
+        elapsed_s = time.perf_counter() - self._start_time
+        if self._request.generation.num_beams > 1 and output.finished and not self._token_times_s:
+            self._token_times_s.append(elapsed_s)  # the beam came whole, so the time between its tokens is unknown
+        else:
+            self._token_times_s += [elapsed_s] * (len(output.token_ids) - len(self._token_times_s))
+
+    def _answer(self, reason: FinishReason, output: EngineOutput) -> GenerateOutput:
         """Returns the finished answer, made of the tokens that have been accepted."""
         token_ids = tuple(self._token_ids)
-        times_s = tuple(self._token_times_s[: len(token_ids)])
-        return GenerateOutput(token_ids, self._stop_checker.text(token_ids), reason, times_s)
+        num_prompt_likelihoods = len(self._request.token_ids) - 1 if self._request.score_prompt else 0
+        return GenerateOutput(
+            token_ids=token_ids,
+            text=self._stop_checker.text(token_ids),
+            finish_reason=reason,
+            step_times=tuple(self._token_times_s[: len(token_ids)]),
+            likelihoods=tuple(output.likelihoods[: num_prompt_likelihoods + len(token_ids)]),
+            cached_tokens=output.cached_tokens,
+            num_draft_tokens=output.num_draft_tokens,
+            num_accepted_tokens=output.num_accepted_tokens,
+        )
 
 
 class _SubmittedRequest(NamedTuple):
     """A request that the engine is working on."""
 
-    tracker: AnswerTracker
-    abort: Callable[[], None]
+    tracker: AnswerTracker | None = None  # None for a scoring request
+    abort: Callable[[], None] = lambda: None
 
 
 class ExternalRuntime(ABC):
@@ -113,6 +143,7 @@ class ExternalRuntime(ABC):
     def __init__(self, engine: EngineSpec, tokenizer: Tokenizer | None) -> None:
         self._engine = engine
         self._tokenizer = tokenizer
+        self._max_running = engine.limits.max_batch_size
         self._waiting: dict[int, Request] = {}
         self._running: dict[int, _SubmittedRequest] = {}
 
@@ -123,19 +154,15 @@ class ExternalRuntime(ABC):
         """Hands the request to the engine, and returns a function that aborts it."""
 
     @abstractmethod
-    def _wait_for_outputs(self) -> Iterable[tuple[int, EngineOutput | RequestFailed]]:
+    def _wait_for_outputs(self) -> Iterable[tuple[int, EngineEvent]]:
         """Waits for outputs, and yields (request id, output or failure).
 
-        There is no timeout, so that a stalled engine shows as a stalled step.
+        A step that returns counts as progress. So either wait with no timeout, or raise Failed once the engine stalls.
         """
 
     @abstractmethod
-    def _prompt_logits(self, prompt: Sequence[int]) -> Any:
-        """Returns a row of logits for each token of the prompt, as a torch tensor."""
-
-    @abstractmethod
-    def _decode_greedily(self, prompt: Sequence[int], num_tokens: int) -> tuple[Sequence[int], Any]:
-        """Returns up to `num_tokens` greedy tokens after the prompt, and their logits as a torch tensor."""
+    def _start_scoring(self, request_id: int, request: ScoreRequest) -> ScoreOutput | None:
+        """Returns the request's scores, or None if `_wait_for_outputs` will yield them."""
 
     @property
     def busy(self) -> bool:
@@ -164,25 +191,32 @@ class ExternalRuntime(ABC):
     def step(self) -> list[tuple[int, RequestUpdate | RequestFailed]]:
         """Fills the batch with waiting requests, then waits for outputs. Returns the updates, by request id.
 
-        A scoring request, or one that the engine rejects, is answered at once and ends the step.
+        A request that is answered at once, or that the engine rejects, ends the step.
         """
-        while self._waiting and len(self._running) < self._engine.limits.max_batch_size:
+        while self._waiting and len(self._running) < self._max_running:
             request_id = min(self._waiting, key=lambda waiting_id: self._waiting[waiting_id].priority)
             request = self._waiting.pop(request_id)
             try:
-                if isinstance(request, ScoreRequest):
-                    return [(request_id, self._score(request))]
-                self._admit(request_id, request)
+                scores = self._admit(request_id, request)
             except RequestFailed as failure:
                 return [(request_id, failure)]
+            if scores:
+                return [(request_id, scores)]
         return self._collect_updates() if self._running else []
 
-    def _admit(self, request_id: int, request: GenerateRequest) -> None:
-        """Starts a generation request, and counts it as running."""
+    def _admit(self, request_id: int, request: Request) -> ScoreOutput | None:
+        """Starts a request, and counts it as running. Returns the scores instead, if the engine gives them at once."""
+        if isinstance(request, ScoreRequest):
+            scores = self._start_scoring(request_id, request)
+            if not scores:
+                self._running[request_id] = _SubmittedRequest()
+            return scores
+
         stop_checker = StopChecker(request, self._engine.end_token_ids, self._tokenizer)
         tracker = AnswerTracker(request, stop_checker, self.library)
         abort = self._start_request(request_id, request, stop_checker)
         self._running[request_id] = _SubmittedRequest(tracker, abort)
+        return None
 
     def _collect_updates(self) -> list[tuple[int, RequestUpdate | RequestFailed]]:
         """Waits for the engine's next outputs, and returns their updates by request id. Drops requests that ended."""
@@ -198,68 +232,16 @@ class ExternalRuntime(ABC):
                 self.cancel(request_id)  # the engine does not know every tokenization of a stop string
         return updates
 
-    def _process_output(
-        self, request_id: int, output: EngineOutput | RequestFailed
-    ) -> GenerateOutput | PartialOutput | RequestFailed | None:
+    def _process_output(self, request_id: int, output: EngineEvent) -> RequestUpdate | RequestFailed | None:
         """Feeds an output to its request's tracker. Returns the update, the failure, or None if nothing is new."""
-        if isinstance(output, RequestFailed):
+        if not isinstance(output, EngineOutput):
             return output
+        tracker = self._running[request_id].tracker
+        assert tracker
         try:
-            return self._running[request_id].tracker.process(output.token_ids, finished=output.finished)
+            return tracker.process(output)
         except RequestFailed as failure:
             return failure
-
-    def _score(self, request: ScoreRequest) -> ScoreOutput:
-        """Scores the tokens from `request.start` on: their logprobs, whether all are greedy, and any logits wanted."""
-        vocab_size = self._engine.model.vocab_size
-        logprobs: list[float] = []
-        kept_logits: list[Array] = []
-        is_greedy = True
-        for chunk in self._logit_chunks(request):
-            logits = chunk[:, :vocab_size].float().cpu().numpy()  # the vocabulary is padded to a multiple of tp
-            start = request.start + len(logprobs)
-            targets = np.array(request.token_ids[start : start + len(logits)], np.int64)
-            logprobs += log_softmax(logits)[np.arange(len(logits)), targets].tolist()
-            is_greedy &= bool((logits.argmax(axis=-1) == targets).all())
-            if request.keep_logits:
-                kept_logits.append(logits)
-        return ScoreOutput(tuple(logprobs), is_greedy, np.concatenate(kept_logits) if kept_logits else None)
-
-    def _logit_chunks(self, request: ScoreRequest) -> list[Any]:
-        """Returns the logits that score the request's tokens, in order, as torch tensors of several rows each.
-
-        Those before `request.decode_from` come from a prefill. The rest come from decode steps where the engine picks
-        the request's own tokens, and from further prefills where it does not.
-        """
-        token_ids = request.token_ids
-        prompt = token_ids[: request.decode_from or -1]
-        prompt_logits = self._prompt_logits(prompt)
-        if len(prompt_logits) != len(prompt):
-            raise Failed(f"{self.library} gave logits for {len(prompt_logits):,} of a prompt's {len(prompt):,} tokens.")
-        # The logits at position p score token p + 1.
-        chunks = list(prompt_logits[request.start - 1 : len(token_ids) - 1].split(PREFILL_CHUNK))
-
-        # A token cannot be forced on the engine. So it decodes while it picks the text's own tokens, then restarts.
-        num_scored = len(prompt) + 1
-        while num_scored < len(token_ids):
-            expected = token_ids[num_scored - 1 :]
-            decoded, logits = self._decode_greedily(token_ids[: num_scored - 1], len(expected))
-            num_matching = _common_prefix_length(decoded[:-1], expected)
-            if num_matching:
-                # The first row comes from the prefill, and is for a token that has been scored already.
-                chunks.append(logits[1 : num_matching + 1])
-            else:
-                chunks.append(self._prompt_logits(token_ids[:num_scored])[-1:])
-            num_scored += len(chunks[-1])
-        return chunks
-
-
-def _common_prefix_length(decoded: Sequence[int], expected: Sequence[int]) -> int:
-    """Returns how many of the first decoded tokens are the expected ones."""
-    for index, token_id in enumerate(decoded):
-        if token_id != expected[index]:
-            return index
-    return len(decoded)
 
 
 def request_failure(library: str, error: Exception | str) -> RequestFailed:

@@ -70,11 +70,15 @@ def local_model_folder(plan: Plan, scratch: Path) -> Path:
 def load_published_tokenizer(plan: Plan) -> Tokenizer | None:
     """Returns the planned tokenizer from where it was published, or None if the plan has no tokenizer.
 
-    This is for an engine that has no copy of it. Raises Failed if the planned files are no longer there.
+    This is for an engine that has no copy of it.
     """
     if plan.engine.tokenizer is None:
         return None
+    return tokenizer.from_files(published_tokenizer_files(plan))
 
+
+def published_tokenizer_files(plan: Plan) -> dict[str, bytes]:
+    """Returns the files of the planned tokenizer. Raises Failed if they are no longer where they were published."""
     settings = settings_of(plan).model
     locations = [
         (settings.tokenizer, None),
@@ -90,5 +94,5 @@ def load_published_tokenizer(plan: Plan) -> Tokenizer | None:
                 continue
             files = collect_tokenizer_files(folder, plan.engine.model, settings.trust_remote_code)
             if digest_of(files) == plan.engine.tokenizer:
-                return tokenizer.from_files(files)
+                return files
     raise Failed("The tokenizer is no longer the one that was planned. Run again.")

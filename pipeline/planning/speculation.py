@@ -1,4 +1,4 @@
-"""Checks the settings for speculative decoding and prefix reuse, both of which need our scheduler."""
+"""Checks the settings for speculative decoding and prefix reuse."""
 
 from pipeline.backends import default_backend, get_backend
 from pipeline.config import Config
@@ -27,9 +27,11 @@ def check_speculation(config: Config, hardware: ResolvedHardware, findings: Find
     if settings.engine:
         findings.notes += config.unused_setting_notes("with speculate.engine", *_BUILD_KEYS.get(settings.name, ()))
 
-    if settings.name != "off" and not hardware.backend.runner.uses_our_scheduler:
+    methods = hardware.backend.runner.speculation_methods
+    if settings.name not in ("off", *methods):
         cause = f"cannot be used: backend={hardware.backend.name} has a scheduler of its own"
-        fixes = [_TURN_OFF, _default_backend_fix(hardware.device)]
+        other_methods = [{"speculate": method} for method in methods]
+        fixes = [*other_methods, _TURN_OFF, _default_backend_fix(hardware.device)]
         raise Refused(Problem(cause, fixes, key="speculate", value=settings.name))
 
 
@@ -63,7 +65,7 @@ def check_exactness(config: Config, engine: EngineSpec, findings: Findings) -> N
 def plan_prefix_reuse(config: Config, hardware: ResolvedHardware, findings: Findings) -> bool:
     """Returns whether the engine reuses cached prefixes. Adds a problem if it is asked to and cannot."""
     requested = config.settings.prefix_reuse
-    if hardware.backend.runner.uses_our_scheduler:
+    if hardware.backend.runner.reuses_prefixes:
         return requested is not False
     if requested is True:
         cause = f"cannot be used: backend={hardware.backend.name} does not support prefix reuse"

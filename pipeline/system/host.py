@@ -103,3 +103,16 @@ def installed_versions() -> dict[str, str]:
         if package_version:
             versions[name] = package_version
     return versions
+
+
+def peak_rss_bytes(pid: int) -> int:
+    """Returns a process's peak resident memory, or 0 if it has ended.
+
+    getrusage would give the launching process's peak, if that is higher.
+    """
+    try:
+        status = Path(f"/proc/{pid}/status").read_text()
+    except OSError:
+        return 0
+    fields = status.partition("VmHWM:")[2].split()  # a zombie has no such line
+    return int(fields[0]) * 1024 if fields else 0

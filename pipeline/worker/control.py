@@ -15,6 +15,7 @@ from pipeline.launch import messages, processes
 from pipeline.launch.link import connect
 from pipeline.launch.messages import RankHello, RankJoined, RankStatus
 from pipeline.runtime.world import World
+from pipeline.system.host import peak_rss_bytes
 
 
 class ControlLink:
@@ -76,7 +77,7 @@ class ControlLink:
             while message := self._link.recv():
                 if message == messages.DUMP_STACKS:
                     faulthandler.dump_traceback()
-                self.send(RankStatus(self._world.waiting, self.device_memory() or _peak_rss_bytes()))
+                self.send(RankStatus(self._world.waiting, self.device_memory() or peak_rss_bytes(os.getpid())))
         _kill_this_process()
 
 
@@ -89,10 +90,3 @@ def _kill_this_process() -> NoReturn:
         Path(path).unlink(missing_ok=True)
     os.kill(os.getpid(), signal.SIGKILL)
     os._exit(1)
-
-
-def _peak_rss_bytes() -> int:
-    """Returns this process's peak resident memory. getrusage would give the launching process's, if that is higher."""
-    status = Path("/proc/self/status").read_text()
-    peak_kib = status.partition("VmHWM:")[2].split()[0]
-    return int(peak_kib) * 1024

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pipeline.backends import plan_ranks
 from pipeline.backends.base import Backend, GpuSupport
-from pipeline.backends.external import ExternalRunner, ExternalRuntime
+from pipeline.backends.external import ExternalRunner
 from pipeline.backends.rules import (
     TENSORRT_MIN_SM,
     even_tp_sizes,
@@ -15,6 +15,7 @@ from pipeline.backends.rules import (
 )
 from pipeline.backends.trtllm import memory
 from pipeline.backends.trtllm.options import POOL_SHARE, TOKEN_BUDGET, flag_name, kv_pool, min_token_budget
+from pipeline.backends.trtllm.scoring import LogitScoringRuntime
 from pipeline.backends.trtllm.toolchain import LIBRARY
 from pipeline.config import Config
 from pipeline.errors import Fix, Problem
@@ -46,7 +47,7 @@ _MAX_BEAM_WIDTH = 1024
 _MIN_SM = 80
 
 
-class TrtllmRuntime(ExternalRuntime):
+class TrtllmRuntime(LogitScoringRuntime):
     """A rank that runs TensorRT-LLM."""
 
     library = LIBRARY

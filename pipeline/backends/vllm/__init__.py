@@ -6,6 +6,7 @@ from pipeline.backends.base import Backend, GpuSupport
 from pipeline.backends.vllm import memory, rules
 from pipeline.backends.vllm.installation import vllm_version
 from pipeline.backends.vllm.runner import VllmRunner
+from pipeline.backends.vllm.sampling import speculation_problems
 from pipeline.config import Config
 from pipeline.config.schema import Settings
 from pipeline.spec.artifacts import EngineSpec
@@ -34,6 +35,7 @@ class VllmBackend(Backend):
     ) -> None:
         """Adds what vLLM's rules find."""
         rules.check_plan(config, engine, device, findings)
+        findings.add(*speculation_problems(config.settings))
 
 
 BACKEND = VllmBackend()

@@ -14,10 +14,13 @@ Flags = dict[str, Any]
 
 MAX_LOGPROBS = 20  # vLLM's default limit on the alternatives to a token
 NO_TELEMETRY_ENV = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+# llguidance is what the planner checks a schema with. With free white space, a model may write newlines for ever.
+STRUCTURED_OUTPUT_FLAGS = {"structured-outputs-config": {"backend": "guidance", "disable_any_whitespace": True}}
+_NGRAM_SPECULATION = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 5}
 
 
 def engine_flags(plan: Plan) -> Flags:
-    """Returns the flags that decide what the engine computes. The model, the address and the hosts are not among them."""
+    """Returns the flags that decide what the engine computes, which leaves out the model, address and hosts."""
     settings = settings_of(plan)
     engine = plan.engine
     flags: Flags = {
@@ -26,7 +29,6 @@ def engine_flags(plan: Plan) -> Flags:
         "pipeline-parallel-size": engine.parallel.pp,
         "max-model-len": engine.limits.max_seq_len,
         "max-num-seqs": engine.limits.slots,
-        "enable-prefix-caching": plan.prefix_reuse,
         "enable-prompt-tokens-details": True,
         "generation-config": "vllm",  # or else generation_config.json fills in what a request leaves out
         "model-impl": "vllm",  # or else an unknown architecture runs on transformers' code
@@ -44,6 +46,14 @@ def engine_flags(plan: Plan) -> Flags:
         flags["load-format"] = "dummy"
     if settings.model.trust_remote_code:
         flags["trust-remote-code"] = True
+    if settings.prefix_reuse != "auto":  # vLLM's default is on, for the architectures where it is sound
+        flags["enable-prefix-caching"] = settings.prefix_reuse
+    if 2 * engine.limits.max_beam_width > MAX_LOGPROBS:  # its beam search asks for two candidates a beam
+        flags["max-logprobs"] = 2 * engine.limits.max_beam_width
+    if plan.generation.json_schema:
+        flags |= STRUCTURED_OUTPUT_FLAGS
+    if plan.speculation:
+        flags["speculative-config"] = _NGRAM_SPECULATION | {"num_speculative_tokens": plan.speculation.max_guesses}
     return flags | _compilation_flags(plan) | stated_flags(settings.backend.options)
 
 

@@ -12,6 +12,7 @@ from pipeline.backends.vllm.arguments import MAX_LOGPROBS
 from pipeline.backends.vllm.memory import kv_pool
 from pipeline.backends.vllm.nodes import node_sizes
 from pipeline.backends.vllm.options import VllmOptions
+from pipeline.backends.vllm.sampling import generation_problems, sampler_problems
 from pipeline.config import settings_of
 from pipeline.models.resolve import Model
 from pipeline.models.sizes import has_experts
@@ -27,8 +28,14 @@ class VllmRunner(ExternalRunner):
     starts_ranks = True
     starts_replicas = True
     supports_ep = True
+    supports_logprobs = True
+    supports_grammars = True
+    reuses_prefixes = True
+    speculation_methods = ("ngram",)
     max_top_logprobs = MAX_LOGPROBS
     kv_pool = staticmethod(kv_pool)
+    generation_problems = staticmethod(generation_problems)
+    sampler_problems = staticmethod(sampler_problems)
 
     def host_sizes(self, model: ModelSpec, layout: Layout, replicas: int) -> list[int]:
         """Returns every number of ranks that each host can have, the best first. vLLM gives all hosts the same."""
@@ -54,4 +61,5 @@ class VllmRunner(ExternalRunner):
         """Starts vLLM, and returns the runtime once the server answers."""
         from pipeline.backends.vllm.runtime import VllmRuntime
 
-        return VllmRuntime(plan)
+        rank_log = Path("/proc/self/fd/1").resolve()  # a failure names that log, so vLLM's output belongs in it
+        return VllmRuntime(plan, rank_log)

@@ -1,18 +1,29 @@
-"""Starts `vllm serve` as a supervised child, and waits until it answers."""
+"""Starts `vllm serve` as a supervised child, and says why it ended."""
 
+import re
+import signal
+import subprocess
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from pipeline.backends.external import visible_devices_env
-from pipeline.backends.published import local_model_folder
+from pipeline.backends.published import local_model_folder, published_tokenizer_files
 from pipeline.backends.vllm.arguments import NO_TELEMETRY_ENV, Flags, command_words, engine_flags
 from pipeline.backends.vllm.installation import vllm_command
 from pipeline.backends.vllm.options import LIBRARY
 from pipeline.config import settings_of
+from pipeline.errors import Failed
+from pipeline.models import tokenizer
 from pipeline.spec.plan import Plan
+from pipeline.system.listeners import confine_to_loopback
 from pipeline.system.processes import ChildProcess
 
 # On one host, vLLM's ranks would otherwise listen for each other on the address that faces the network.
 _LOOPBACK_ENV = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+_EXCEPTION = re.compile(r"(?:^|[\])] +)([\w.]*(?:Error|Exception): .*|vllm.*: error: .*)")
+_SHUTDOWN_TIMEOUT_S = 10
 
 
 def model_folder(plan: Plan, scratch: Path) -> Path:
@@ -35,6 +46,61 @@ def start_server(plan: Plan, flags: Flags, env: dict[str, str], scratch: Path, l
         *vllm_command(settings_of(plan)),
         "serve",
         str(model_folder(plan, scratch)),
-        *command_words(engine_flags(plan) | flags),
+        *command_words(_tokenizer_flags(plan, scratch) | engine_flags(plan) | flags),
     ]
-    return ChildProcess(command, LIBRARY, log, server_env(plan) | env)
+    return ChildProcess(command, LIBRARY, log, server_env(plan) | {"VLLM_RPC_BASE_PATH": str(scratch)} | env)
+
+
+def _tokenizer_flags(plan: Plan, scratch: Path) -> Flags:
+    """Returns the flags for a tokenizer that is not the model's own, having written it into `scratch`, or for none."""
+    if not plan.engine.tokenizer:
+        return {"skip-tokenizer-init": True}
+    if plan.stages["build"].path or not settings_of(plan).model.tokenizer:
+        return {}
+    tokenizer.write_files(published_tokenizer_files(plan), scratch)
+    return {"tokenizer": str(scratch / tokenizer.FOLDER)}
+
+
+def server_processes(server: ChildProcess) -> list[psutil.Process]:
+    """Returns the server's process and all that it has started, or none if it has ended."""
+    try:
+        process = psutil.Process(server.process.pid)
+        return [process, *process.children(recursive=True)]
+    except psutil.NoSuchProcess:
+        return []
+
+
+def confine_ranks_to_loopback(server: ChildProcess) -> None:
+    """Keeps other machines away from PyTorch's rendezvous, which listens on every address whatever it is told."""
+    for process in server_processes(server)[1:]:
+        confine_to_loopback(process.pid)
+
+
+def stop_server(server: ChildProcess) -> None:
+    """Asks vLLM to shut down, so that it frees its shared memory, and then kills whatever is left of it."""
+    server.process.send_signal(signal.SIGTERM)
+    with suppress(subprocess.TimeoutExpired):
+        server.process.wait(_SHUTDOWN_TIMEOUT_S)
+    server.close()
+
+
+def root_cause(server: ChildProcess) -> str | None:
+    """Returns the first exception in the server's log, or None if there is none.
+
+    The later ones come from its other processes, and say only that the engine has died.
+    """
+    lines = [line for line in server.output() if "WARNING" not in line]
+    for index, line in enumerate(lines):
+        match = _EXCEPTION.search(line)
+        if not match:
+            continue
+        if "validation error" in line and index + 1 < len(lines):  # pydantic gives the reason on the next line
+            return lines[index + 1].rpartition("Value error, ")[2].partition(" [type=")[0]
+        return match[1]
+    return None
+
+
+def exit_failure(server: ChildProcess) -> Failed:
+    """Returns the failure of a server that has ended, with the root cause from its log."""
+    cause = root_cause(server)
+    return server.failure(f"failed: {cause}") if cause else server.exit_failure()
