@@ -25,7 +25,7 @@ from pipeline.models.sharding import shards
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, EngineSpec
 from pipeline.spec.hardware import Device
 from pipeline.spec.model import Layout
-from pipeline.spec.plan import RankPlan
+from pipeline.spec.plan import Plan, RankPlan
 from pipeline.store.cache import DamagedArtifact, read_manifest
 from pipeline.store.files import absolute
 
@@ -101,11 +101,13 @@ def read_foreign_artifact(folder: Path, file: str = "config.json") -> ForeignArt
     return None
 
 
-def launched_layout(engine: EngineSpec) -> Layout:
-    """Returns the layout of the processes that we start, which is one process if the engine starts its own ranks."""
-    if get_backend(engine.backend).runner.starts_ranks:
+def launched_layout(plan: Plan) -> Layout:
+    """Returns the layout of a job's workers. An engine that starts its own ranks has one worker on each host."""
+    if plan.launch.worker_per_host:
+        return Layout(pp=plan.total_ranks // plan.launch.ranks_per_host)
+    if get_backend(plan.engine.backend).runner.starts_ranks:
         return Layout()
-    return engine.parallel
+    return plan.engine.parallel
 
 
 def plan_ranks(engine: EngineSpec, device: Device) -> tuple[RankPlan, ...]:

@@ -194,7 +194,10 @@ def describe_layout(checkpoint: CheckpointSpec, replicas: int = 1) -> str:
     degrees = f"tp {layout.tp} × pp {layout.pp}"
     if replicas > 1:
         degrees += f" × dp {replicas}"
-    return f"{degrees} = {pluralize(layout.world_size * replicas, 'rank')}"
+    description = f"{degrees} = {pluralize(layout.world_size * replicas, 'rank')}"
+    if layout.ep > 1:
+        description += f", with ep {layout.ep}"
+    return description
 
 
 def describe_limits(limits: Limits) -> str:

@@ -17,6 +17,7 @@ _SYNONYMS_BY_KEY = {
     "parallel.tp": "tp_size tensor_parallel_size tensor_parallelism",
     "parallel.pp": "pp_size pipeline_parallel_size pipeline_parallelism",
     "parallel.dp": "dp_size data_parallel_size replicas num_replicas",
+    "parallel.ep": "ep_size moe_ep_size expert_parallel_size enable_expert_parallel",
     "limits.max_batch_size": "max_num_seqs",
     "limits.max_input_len": "max_input_length max_prompt_length",
     "limits.max_seq_len": "max_model_len max_decoder_seq_len max_output_length",

@@ -23,6 +23,24 @@ def even_ranks_per_host(layout: Layout, num_replicas: int, num_hosts: int) -> in
     return math.ceil(layout.world_size / hosts_per_replica)
 
 
+def describe_degrees(layout: Layout, num_replicas: int) -> str:
+    """Returns the settings that make the number of ranks, such as "parallel.tp=2 × pp=1 × dp=4"."""
+    degrees = f"parallel.tp={layout.tp} × pp={layout.pp}"
+    if num_replicas > 1:
+        degrees += f" × dp={num_replicas}"
+    return degrees
+
+
+def check_room(layout: Layout, num_replicas: int, capacity: RanksByHost, hosts_description: str, advice: str) -> None:
+    """Raises Refused, with the description and advice, if the hosts together hold too few ranks."""
+    num_ranks = layout.world_size * num_replicas
+    total_capacity = sum(capacity.values())
+    if total_capacity < num_ranks:
+        cause = f"needs {pluralize(num_ranks, 'rank')}, and {hosts_description} has room for {total_capacity}"
+        subject = describe_degrees(layout, num_replicas)
+        raise Refused(Problem(cause, advice=advice, value=num_ranks, limit=total_capacity, subject=subject))
+
+
 def place_replicas(
     layout: Layout, num_replicas: int, capacity: RanksByHost, hosts_description: str, advice: str
 ) -> list[RanksByHost]:
@@ -31,15 +49,7 @@ def place_replicas(
     Every replica is split over hosts in the same way, since an engine may be built for its share of a host.
     """
     world_size = layout.world_size
-    num_ranks = world_size * num_replicas
-    total_capacity = sum(capacity.values())
-    subject = f"parallel.tp={layout.tp} × pp={layout.pp}"
-    if num_replicas > 1:
-        subject += f" × dp={num_replicas}"
-
-    if total_capacity < num_ranks:
-        cause = f"needs {pluralize(num_ranks, 'rank')}, and {hosts_description} has room for {total_capacity}"
-        raise Refused(Problem(cause, advice=advice, value=num_ranks, limit=total_capacity, subject=subject))
+    check_room(layout, num_replicas, capacity, hosts_description, advice)
     if num_replicas == 1:
         return [_fill_hosts_in_order(layout, capacity)]
 
@@ -62,6 +72,7 @@ def place_replicas(
         f"needs each replica of {world_size} ranks on one host, or each split alike over hosts of its own, "
         f"and {hosts_description} holds {pluralize(num_fitting, 'whole replica')}"
     )
+    subject = describe_degrees(layout, num_replicas)
     raise Refused(
         Problem(cause, advice=advice, key="parallel.dp", value=num_replicas, limit=num_fitting, subject=subject)
     )

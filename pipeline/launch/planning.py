@@ -5,6 +5,7 @@ import re
 import shutil
 import sys
 from collections.abc import Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -18,15 +19,14 @@ from pipeline.launch.link import KEY_VARIABLE
 from pipeline.launch.placement import (
     RanksByHost,
     assign_replica_devices,
-    even_ranks_per_host,
-    place_replicas,
     total_ranks_by_host,
     with_replicas,
 )
 from pipeline.launch.slurm.planning import plan_slurm_launch
+from pipeline.launch.topology import NodeTopology, Topology
 from pipeline.spec.hardware import Device
 from pipeline.spec.launch import Host, Launch, ReplicaLaunch
-from pipeline.spec.model import Layout
+from pipeline.spec.model import Layout, ModelSpec
 from pipeline.spec.plan import Findings
 from pipeline.system import mpi
 from pipeline.system.host import host_cores
@@ -38,6 +38,7 @@ from pipeline.text import MIB, join_first, pluralize
 _ALWAYS_FORWARDED = re.compile(
     r"PATH|LD_LIBRARY_PATH|PYTHON(PATH|HOME|USERBASE)|HF_HOME|HF_HUB_(CACHE|OFFLINE|DISABLE_\w+)"
     r"|(NCCL|UCX|FI|OMP|MPIR_CVAR|MPI4PY|ORT|TLLM|TRTLLM|CUDA(?!_VISIBLE))_\w+"
+    r"|VLLM_(?!\w*(KEY|SECRET))\w+"
 )
 # The `launch` settings that only one value of `launch.name` reads.
 _SETTINGS_BY_LAUNCH_NAME = {
@@ -56,19 +57,27 @@ _OVERSUBSCRIBE_ENV = {"OMPI_MCA_rmaps_base_oversubscribe": "1"}
 _RUN_WITHOUT_LAUNCHER = "`pipeline` alone, which starts its own ranks"
 
 
-def plan_launch(config: Config, backend: Backend, layout: Layout, device: Device, findings: Findings) -> Launch:
+def plan_launch(
+    config: Config, backend: Backend, model: ModelSpec, layout: Layout, device: Device, findings: Findings
+) -> Launch:
     """Returns the commands, environment and hosts that start the ranks. Adds problems and notes to `findings`."""
-    if backend.runner.starts_ranks:
-        launch = _plan_processes(config, backend, Layout(), device, findings)
-        num_ranks = layout.world_size * config.settings.parallel.replicas
-        launch = replace(launch, ranks_per_host=num_ranks, env=launch.env | _OVERSUBSCRIBE_ENV)
+    runner = backend.runner
+    num_replicas = config.settings.parallel.replicas
+    if runner.starts_replicas:
+        nodes = NodeTopology(layout, num_replicas, partial(runner.host_sizes, model, layout))
+        launch = _plan_processes(config, backend, nodes, device, findings)
+        return replace(launch, worker_per_host=True)
+
+    if runner.starts_ranks:
+        launch = _plan_processes(config, backend, Topology(Layout(), num_replicas), device, findings)
+        launch = replace(launch, ranks_per_host=layout.world_size * num_replicas, env=launch.env | _OVERSUBSCRIBE_ENV)
     else:
-        launch = _plan_processes(config, backend, layout, device, findings)
+        launch = _plan_processes(config, backend, Topology(layout, num_replicas), device, findings)
     return assign_replica_devices(launch, layout.world_size, on_gpu=device.is_gpu)
 
 
-def _plan_processes(config: Config, backend: Backend, layout: Layout, device: Device, findings: Findings) -> Launch:
-    """Returns the launch of one worker process for each rank of `layout`, in every replica.
+def _plan_processes(config: Config, backend: Backend, topology: Topology, device: Device, findings: Findings) -> Launch:
+    """Returns the launch of the topology's worker processes.
 
     A launch that is refused adds its problems to `findings`, and is returned without a launcher.
     """
@@ -79,17 +88,17 @@ def _plan_processes(config: Config, backend: Backend, layout: Layout, device: De
     if device.is_gpu:
         gpus_per_host = len(settings.devices) or device.count
 
-    launch = _base_launch(config, layout, device)
+    launch = _base_launch(config, backend, topology, device)
     launcher = external_launcher.detect_external_launcher()
     with findings.gather():
         if launcher and (launcher.size > 1 or settings.name == "local"):
-            launch = _plan_external_launch(launch, config, layout, launcher, findings)
+            launch = _plan_external_launch(launch, config, topology, launcher, findings)
         elif settings.name == "hosts":
-            launch = _plan_hosts_launch(launch, config, layout, gpus_per_host, library, findings)
+            launch = _plan_hosts_launch(launch, config, topology, gpus_per_host, library, findings)
         elif settings.name == "slurm":
-            launch = plan_slurm_launch(launch, config, layout, device, gpus_per_host, library, findings)
+            launch = plan_slurm_launch(launch, config, topology, device, gpus_per_host, library, findings)
         else:
-            launch = _plan_local_launch(launch, config, layout, library, findings)
+            launch = _plan_local_launch(launch, config, topology, library, findings)
 
     for name, keys in _SETTINGS_BY_LAUNCH_NAME.items():
         if settings.name != name:
@@ -97,17 +106,17 @@ def _plan_processes(config: Config, backend: Backend, layout: Layout, device: De
     return _with_threads(launch, config)
 
 
-def _base_launch(config: Config, layout: Layout, device: Device) -> Launch:
+def _base_launch(config: Config, backend: Backend, topology: Topology, device: Device) -> Launch:
     """Returns a launch with the worker's own command and environment, and no launcher yet."""
     command, env = python_module_command("pipeline.worker")
-    if not device.is_gpu:
+    if not device.is_gpu and backend.runner.uses_our_scheduler:  # another engine's processes would inherit them
         env |= HUGE_PAGES_ENV
     return Launch(
         command=command,
         env=env | external_launcher.RANK_ENV,
         threads=1,
         stall_timeout_s=config.settings.launch.stall_timeout_s,
-        ranks_per_host=layout.world_size * config.settings.parallel.replicas,
+        ranks_per_host=topology.num_ranks,
         devices=config.settings.launch.devices,
     )
 
@@ -121,31 +130,32 @@ def _with_threads(launch: Launch, config: Config) -> Launch:
     return replace(launch, threads=max(1, host_cores() // launch.ranks_per_host), share_cores=cores_are_unknown)
 
 
-def _placeholder_launcher(layout: Layout) -> mpi.LauncherCommand:
+def _placeholder_launcher(num_workers: int) -> mpi.LauncherCommand:
     """Returns the launcher that a plan shows on a machine without MPI, where the plan cannot run."""
-    return mpi.LauncherCommand(("mpiexec", "-n", str(layout.world_size)), {})
+    return mpi.LauncherCommand(("mpiexec", "-n", str(num_workers)), {})
 
 
 def _plan_local_launch(
-    launch: Launch, config: Config, layout: Layout, library: MpiLibrary | None, findings: Findings
+    launch: Launch, config: Config, topology: Topology, library: MpiLibrary | None, findings: Findings
 ) -> Launch:
     """Returns the launch for `launch=local`, in which every rank is on this machine.
 
     A missing MPI is added as an obstacle to the run.
     """
-    launcher = _placeholder_launcher(layout)
+    num_workers = topology.workers_per_job(topology.num_ranks)
+    launcher = _placeholder_launcher(num_workers)
     with findings.gather_obstacles("run"):
-        launcher = mpi.local_launcher(layout.world_size, library)
+        launcher = mpi.local_launcher(num_workers, library)
 
     replica = ReplicaLaunch((*launcher.prefix, *launch.command))
     launch = replace(launch, env=launch.env | launcher.env)
-    return with_replicas(launch, [replica] * config.settings.parallel.replicas)
+    return with_replicas(launch, [replica] * topology.num_jobs)
 
 
 def _plan_hosts_launch(
     launch: Launch,
     config: Config,
-    layout: Layout,
+    topology: Topology,
     gpus_per_host: int | None,
     library: MpiLibrary | None,
     findings: Findings,
@@ -154,16 +164,19 @@ def _plan_hosts_launch(
 
     Raises Refused if the hosts or the forwarded variables are wrong. A missing MPI or ssh is added as an obstacle.
     """
-    placements = _place_on_hosts(config, layout, gpus_per_host, findings)
+    placements = _place_on_hosts(config, topology, gpus_per_host, findings)
     ssh = _find_ssh(config, list(total_ranks_by_host(placements)), findings)
     forwarded = _forwarded_variables(config, launch)
     hosts_by_replica = []
     for placement in placements:
         hosts_by_replica.append(tuple(Host(name, ranks, (ssh, name)) for name, ranks in placement.items()))
 
-    launchers = [_placeholder_launcher(layout)] * len(placements)
+    num_workers = topology.workers_per_job(max(placements[0].values()))
+    launchers = [_placeholder_launcher(num_workers)] * len(placements)
     with findings.gather_obstacles("run"):
-        launchers = [mpi.remote_launcher(hosts, ssh, forwarded, library) for hosts in hosts_by_replica]
+        launchers = [
+            mpi.remote_launcher(topology.worker_hosts(hosts), ssh, forwarded, library) for hosts in hosts_by_replica
+        ]
 
     replicas = []
     for hosts, launcher in zip(hosts_by_replica, launchers, strict=True):
@@ -173,22 +186,23 @@ def _plan_hosts_launch(
     return with_replicas(launch, replicas)
 
 
-def _place_on_hosts(config: Config, layout: Layout, gpus_per_host: int | None, findings: Findings) -> list[RanksByHost]:
+def _place_on_hosts(
+    config: Config, topology: Topology, gpus_per_host: int | None, findings: Findings
+) -> list[RanksByHost]:
     """Returns each replica's ranks on the listed hosts, and notes the hosts that get no rank.
 
     Raises Refused if the list is malformed, or has no room for the ranks.
     """
-    num_replicas = config.settings.parallel.replicas
     slots = read_hosts(config)
-    default_slots = gpus_per_host or even_ranks_per_host(layout, num_replicas, len(slots))
+    default_slots = gpus_per_host or topology.even_ranks_per_host(len(slots))
     max_slots = gpus_per_host or sys.maxsize
     capacity = {host: min(num_slots or default_slots, max_slots) for host, num_slots in slots.items()}
 
     description = f"the list of {pluralize(len(capacity), 'host')}"
     if gpus_per_host:
         description += f", with {pluralize(gpus_per_host, 'GPU')} each,"
-    setting_to_lower = "parallel.dp" if num_replicas > 1 else "parallel.tp or parallel.pp"
-    placements = place_replicas(layout, num_replicas, capacity, description, f"Add hosts, or lower {setting_to_lower}")
+    setting_to_lower = "parallel.dp" if topology.num_replicas > 1 else "parallel.tp or parallel.pp"
+    placements = topology.place(capacity, description, f"Add hosts, or lower {setting_to_lower}")
 
     used_hosts = total_ranks_by_host(placements)
     unused_hosts = [host for host in capacity if host not in used_hosts]
@@ -228,27 +242,44 @@ def _forwarded_variables(config: Config, launch: Launch) -> tuple[str, ...]:
 
 
 def _plan_external_launch(
-    launch: Launch, config: Config, layout: Layout, launcher: ExternalLauncher, findings: Findings
+    launch: Launch, config: Config, topology: Topology, launcher: ExternalLauncher, findings: Findings
 ) -> Launch:
     """Returns the launch under the user's own mpiexec or srun, whose processes are the ranks.
 
     Adds a problem if their number is wrong. Raises Refused if they cannot serve this run, as with several replicas or
     another MPI.
     """
-    num_replicas = config.settings.parallel.replicas
-    if num_replicas > 1 and launcher.size > 1:
+    if topology.num_jobs > 1 and launcher.size > 1:
         cause = f"needs an MPI job for each replica, and the {launcher.size} processes of {launcher.name} are one job"
         raise Refused(config.problem("parallel.dp", cause, advice=f"Run {_RUN_WITHOUT_LAUNCHER}", limit=1))
-    if launcher.size != layout.world_size:
-        findings.add(_wrong_size_problem(launcher, layout))
+    ranks_per_host = launcher.ranks_per_host
+    if isinstance(topology, NodeTopology):
+        ranks_per_host = _ranks_per_process(launcher, topology)
+    elif launcher.size != topology.layout.world_size:
+        findings.add(_wrong_size_problem(launcher, topology.layout))
     if launcher.size == 1:
-        return with_replicas(launch, [ReplicaLaunch(launch.command)] * num_replicas)
+        return with_replicas(launch, [ReplicaLaunch(launch.command)] * topology.num_jobs)
 
     _check_launcher_matches_mpi(launcher)
     external_launcher.check_launcher_can_serve(1)
     findings.notes.append(f"The ranks are the {launcher.size} processes of {launcher.name}.")
     address = config.settings.launch.address if launcher.spans_hosts else None
-    return replace(launch, inherited=True, ranks_per_host=launcher.ranks_per_host, address=address)
+    return replace(launch, inherited=True, ranks_per_host=ranks_per_host, address=address)
+
+
+def _ranks_per_process(launcher: ExternalLauncher, topology: NodeTopology) -> int:
+    """Returns the ranks that each of the launcher's processes starts on its host.
+
+    Raises Refused unless each has a host of its own, and the engine can divide its ranks over that many hosts.
+    """
+    host_counts = sorted(map(topology.workers_per_job, topology.host_sizes(topology.num_replicas)))
+    if launcher.ranks_per_host == 1 and launcher.size in host_counts:
+        return topology.num_ranks // launcher.size
+    cause = (
+        f"started {launcher.size} processes, up to {launcher.ranks_per_host} on a host, and this engine starts its own "
+        f"ranks from one process on each host. The numbers of hosts that work are {join_first(host_counts)}"
+    )
+    raise Refused(Problem(cause, advice=f"Run {_RUN_WITHOUT_LAUNCHER}", value=launcher.size, subject=launcher.name))
 
 
 def _wrong_size_problem(launcher: ExternalLauncher, layout: Layout) -> Problem:

@@ -39,8 +39,8 @@ class RankTable(dict[Link, ConnectedRank]):
         self._plan = plan
         self._log_dir = log_dir
         self._wait_for_launcher = wait_for_launcher
-        self._message_prefix = f"Replica {replica}: " if plan.replicas > 1 else ""
-        self._num_ranks = launched_layout(plan.engine).world_size
+        self._message_prefix = f"Replica {replica}: " if plan.num_jobs > 1 else ""
+        self._num_ranks = launched_layout(plan).world_size
         self._oom_kills_at_start = processes.oom_kill_count()
         # epoll lists closed links in the order in which they closed, even if they have unread messages.
         self._closed_links = select.epoll()
@@ -141,7 +141,9 @@ class RankTable(dict[Link, ConnectedRank]):
     def _hosts_of(self, rank_numbers: Sequence[int]) -> list[str]:
         """Returns these ranks' host names without repeats: as each rank reported it, or else as it was planned."""
         launch = self._plan.launch
-        if launch.address:
+        if launch.address and launch.worker_per_host:
+            planned = [host.name for host in launch.hosts]
+        elif launch.address:
             planned = [host.name for host in launch.hosts for _ in range(host.ranks)]
         else:
             planned = [processes.current_machine().hostname] * self._num_ranks

@@ -62,7 +62,7 @@ class Ranks:
     def __enter__(self) -> Self:
         """Starts all the replicas side by side, and waits until they are ready. Raises Failed if one fails."""
         with ExitStack() as supervisors:
-            for index in range(self._plan.replicas):
+            for index in range(self._plan.num_jobs):
                 replica = RunningReplica(index, self._plan.launch.stall_timeout_s)
                 on_updates = partial(self._deliver_updates, replica)
                 on_failure = partial(self._handle_replica_failure, replica)
@@ -103,6 +103,10 @@ class Ranks:
         """Returns a snapshot of each replica, including those that have failed."""
         with self._lock:
             return [replica.state for replica in self._replicas]
+
+    def count_live_replicas(self) -> int:
+        """Returns the replicas that take requests. Those that an engine starts itself all fail together."""
+        return len(self._live_replicas()) * self._plan.replicas // self._plan.num_jobs
 
     def peak_memory_bytes(self) -> list[int]:
         """Asks each rank of each live replica for its peak memory, and returns the bytes. Raises Failed if one dies."""

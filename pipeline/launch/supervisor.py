@@ -58,7 +58,7 @@ class Supervisor:
         # The monotonic time by which the ranks must next show progress. Once they are ready, the owner renews it.
         self.deadline: float | None = None
         self._plan = plan
-        self._num_ranks = launched_layout(plan.engine).world_size
+        self._num_ranks = launched_layout(plan).world_size
         self._on_updates = on_updates
         self._on_failure = on_failure
         self._links: list[Link] = []  # each rank's control link, and rank 0's request link

@@ -13,6 +13,7 @@ from pipeline.planning.candidates import with_layout
 from pipeline.planning.demand import DEFAULT_BATCH_SIZE, Demand
 from pipeline.planning.draft import DraftModel, plan_draft
 from pipeline.planning.engine import engine_factory, published_quantization_notes
+from pipeline.planning.experts import check_expert_parallelism
 from pipeline.planning.hardware import ResolvedHardware, check_devices
 from pipeline.planning.kv_cache import PoolBudget, plan_kv_cache, with_pool_size
 from pipeline.planning.model import ResolvedModel
@@ -90,13 +91,14 @@ def plan_engine(
         config = with_layout(config, Layout(sizing.chosen.tp, sizing.chosen.pp), sizing.chosen.dp)
 
     layout = model.given.spec.parallel if model.given else config.settings.parallel.layout
-    launch = plan_launch(config, backend, layout, hardware.device, findings)
+    launch = plan_launch(config, backend, model.model.spec, layout, hardware.device, findings)
     device = replace(hardware.device, ranks=launch.ranks_per_host)
     make_engine = _engine_factory(config, model, ResolvedHardware(backend, device), findings)
     deployment = demand.size_deployment(make_engine, device, config.settings.parallel.replicas, launch.threads)
     engine = deployment.engine
 
     check_devices(config, engine, device, launch, findings)
+    check_expert_parallelism(config, engine, findings)
     backend.check_engine(config, engine, device, findings, config.settings.engine)
     findings.notes += published_quantization_notes(engine, model.model, device)
 

@@ -33,7 +33,7 @@ _ALL_HEADINGS = FORECAST_COLUMNS | {THROUGHPUT_PER_DEVICE: ("~a device", "tokens
 def format_layout(plan: Plan) -> str:
     """Returns the plan's parallel degrees that are above 1, such as "tp2 dp4", or "tp1" if none is."""
     layout = plan.engine.parallel
-    degrees = {"tp": layout.tp, "pp": layout.pp, "dp": plan.replicas}
+    degrees = {"tp": layout.tp, "pp": layout.pp, "dp": plan.replicas, "ep": layout.ep}
     return " ".join(f"{name}{degree}" for name, degree in degrees.items() if degree > 1) or "tp1"
 
 

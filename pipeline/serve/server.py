@@ -177,6 +177,6 @@ def _create_async_engine(plan: Plan, ranks: Ranks, max_queue: int) -> AsyncEngin
         preprocessor,
         ranks,
         max_queue,
-        count_replicas=lambda: sum(not replica.failure_reason for replica in ranks.replicas),
+        count_replicas=ranks.count_live_replicas,
         count_waiting_in_batch=lambda: sum(replica.num_waiting_in_batch for replica in ranks.replicas),
     )

@@ -47,8 +47,17 @@ class Launch(Frozen, frozen=True):
     forwarded: tuple[str, ...] = ()  # the environment variables that reach other hosts, where we choose the hosts
     address: str | None = None  # the driver's address, or "auto"; None where every rank is on this machine
     inherited: bool = False  # the user's own mpiexec or srun has started the ranks
+    worker_per_host: bool = False  # one worker on each host has the engine start all replicas' ranks there
     job: SlurmJob | None = None
     replicas: tuple[ReplicaLaunch, ...] = ()  # empty unless there are several replicas, and their hosts are known
+
+    @property
+    def peers(self) -> list[str]:
+        """Returns the names by which a rank finds its route to the others: a stated `address`, and then the hosts."""
+        names = [host.name for host in self.hosts]
+        if self.address and self.address != "auto":
+            return [self.address, *names]
+        return names
 
     def of_replica(self, index: int) -> "Launch":
         """Returns the launch with one replica's command, hosts, address and devices, or itself without `replicas`."""

@@ -131,6 +131,11 @@ class Plan(Frozen, frozen=True):
         return self.world_size * self.replicas
 
     @property
+    def num_jobs(self) -> int:
+        """Returns the MPI jobs that the driver starts: one for each replica, unless the engine starts those itself."""
+        return 1 if self.launch.worker_per_host else self.replicas
+
+    @property
     def concurrency(self) -> int:
         """Returns the most requests that run at once, over all replicas."""
         return self.engine.limits.max_batch_size * self.replicas

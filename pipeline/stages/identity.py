@@ -51,6 +51,8 @@ def engine_identity_on(plan: Plan, cpu: str, installed: Mapping[str, str], gpu_b
         "parallel.pp": str(engine.parallel.pp),
         "GPU build": gpu_build,
     }
+    if engine.parallel.ep > 1:  # stated only then, so that earlier records keep their identity
+        runtime["parallel.ep"] = str(engine.parallel.ep)
     for name in engine.limits.__struct_fields__:
         runtime[f"limits.{name}"] = str(getattr(engine.limits, name))
     for name, built_with in engine.versions.items():

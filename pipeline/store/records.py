@@ -104,7 +104,7 @@ class RunFolder(StoredRun):
 
     def rank_logs(self, plan: Plan, replica: int) -> Path:
         """Returns the folder for the logs of one replica's ranks."""
-        if plan.replicas > 1:
+        if plan.num_jobs > 1:
             return self.logs / f"replica{replica}"
         return self.logs
 

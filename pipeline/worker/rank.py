@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from pipeline.backends import get_backend, launched_layout
 from pipeline.errors import Failed
 from pipeline.launch import messages
-from pipeline.launch.external_launcher import detect_external_launcher
+from pipeline.launch.external_launcher import detect_external_launcher, without_launcher_variables
 from pipeline.launch.link import Link, connect, sign_mpi_pickles
 from pipeline.launch.messages import CancelRequest, RankError, StartupActivity, StepUpdates, SubmitRequest
 from pipeline.runtime.engine_core import Runtime
@@ -48,7 +48,7 @@ def run_rank(run_folder: str, address: str, replica: int = 0) -> None:
     try:
         plan = folder.read_plan().of_replica(replica)
         _redirect_output(folder.rank_logs(plan, replica) / f"rank{rank}.log")
-        layout = launched_layout(plan.engine)
+        layout = launched_layout(plan)
         world = control.join_world(lambda: World(layout))
 
         if plan.device.is_gpu and world.rank == 0:
@@ -95,19 +95,34 @@ def load_engine(plan: Plan, replica: int, world: World) -> Runtime:
         sign_mpi_pickles()
     if plan.launch.share_cores:
         plan = _with_threads_for_this_host(plan, replica, world)
+    if plan.launch.worker_per_host:  # a library in the engine's processes would take itself for this MPI rank
+        for name in os.environ.keys() - without_launcher_variables(os.environ).keys():
+            del os.environ[name]
     runtime = get_backend(plan.engine.backend).runner.load(plan, engine_dir, world)
 
-    print(f"rank {world.rank} of {world.size}, pid {os.getpid()}: {plan.ranks[world.rank].shard}")
+    print(f"rank {world.rank} of {world.size}, pid {os.getpid()}: {_describe_share(plan, world)}")
     print(f"place {world.local_rank} on {socket.gethostname()}, with {pluralize(plan.launch.threads, 'thread')}")
     print(f"loaded {engine_dir} in {time.perf_counter() - start_time:.2f} s", flush=True)
     return runtime
 
 
+def _describe_share(plan: Plan, world: World) -> str:
+    """Returns what this worker runs, for its log."""
+    if plan.launch.worker_per_host:
+        return f"{plan.launch.ranks_per_host} of the engine's {pluralize(plan.total_ranks, 'rank')}"
+    return str(plan.ranks[world.rank].shard)
+
+
 def _with_threads_for_this_host(plan: Plan, replica: int, world: World) -> Plan:
     """Returns the plan with this rank's share of the cores of the host that it is on, which the planner never saw."""
-    replicas_on_host = plan.launch.replicas[replica].sharing if plan.launch.replicas else 1
+    if plan.launch.worker_per_host:
+        num_sharing = plan.launch.ranks_per_host
+    elif plan.launch.replicas:
+        num_sharing = plan.launch.replicas[replica].sharing
+    else:
+        num_sharing = 1
     affinities = world.gather_on_host(os.sched_getaffinity(0))
-    threads = threads_for_rank(affinities * replicas_on_host)
+    threads = threads_for_rank(affinities * num_sharing)
     return replace(plan, launch=replace(plan.launch, threads=threads))
 
 

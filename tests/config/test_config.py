@@ -310,7 +310,8 @@ def test_flags_go_anywhere(cli):
     write("mine/parallel/tp3.yaml", "tp: 3")
     shown = cli("parallel=tp3", "--cfg", "job", "prompts.text=a, b", "--config-dir", "mine").out
     assert (yaml.safe_load(shown)["parallel"]["tp"], yaml.safe_load(shown)["prompts"]["text"]) == (3, "a, b")
-    assert json.loads(cli("--cfg", "job", "--json", "-p", "parallel").out) == {"parallel": {"tp": 1, "pp": 1, "dp": 1}}
+    parallel = {"tp": 1, "pp": 1, "dp": 1, "ep": False}
+    assert json.loads(cli("--cfg", "job", "--json", "-p", "parallel").out) == {"parallel": parallel}
     assert "tp2pp2, tp3" in cli("plan", "--help", "--config-dir=mine").out
 
 

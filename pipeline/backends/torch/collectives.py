@@ -95,7 +95,7 @@ def open_store(world: World, launch: Launch) -> dist.Store:
         address = host_name = _LOOPBACK
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     else:  # NCCL chooses for itself, since it prefers a fast network to the one that the hosts' names lead to
-        address, host_name = address_towards(_job_hosts(launch))
+        address, host_name = address_towards(launch.peers)
     interface = interface_with(address)
     if interface:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
@@ -121,11 +121,3 @@ def join_stage(store: dist.Store, world: World, device: torch.device) -> None:
         timeout=_TIMEOUT,
         device_id=device if on_gpu else None,  # NCCL then connects at once, and not in the middle of a capture
     )
-
-
-def _job_hosts(launch: Launch) -> list[str]:
-    """Returns the names of the job's hosts. The driver's address comes first, if the user stated it."""
-    names = [host.name for host in launch.hosts]
-    if launch.address and launch.address != "auto":
-        return [launch.address, *names]
-    return names

@@ -9,11 +9,11 @@ from pipeline.config import Config
 from pipeline.errors import Problem, Refused
 from pipeline.launch import slurm
 from pipeline.launch.hosts import driver_address_for
-from pipeline.launch.placement import even_ranks_per_host, place_replicas, total_ranks_by_host, with_replicas
+from pipeline.launch.placement import RanksByHost, total_ranks_by_host, with_replicas
+from pipeline.launch.topology import Topology
 from pipeline.redaction import MASK
 from pipeline.spec.hardware import Device
 from pipeline.spec.launch import Host, Launch, ReplicaLaunch, SlurmJob
-from pipeline.spec.model import Layout
 from pipeline.spec.plan import Findings
 from pipeline.system.mpi import MpiLibrary, require_mpi
 from pipeline.text import pluralize
@@ -35,7 +35,7 @@ _RESERVED_SBATCH_OPTIONS = {
 def plan_slurm_launch(
     launch: Launch,
     config: Config,
-    layout: Layout,
+    topology: Topology,
     device: Device,
     gpus_per_node: int | None,
     library: MpiLibrary | None,
@@ -44,9 +44,13 @@ def plan_slurm_launch(
     """Returns a launch through srun. Unless this process is on a node of an allocation, the launch also has a job.
 
     That is a batch job to submit, or a step in the allocation that this shell holds. Adds problems, obstacles and notes
-    to `findings`, and raises Refused if the batch job cannot be described.
+    to `findings`.
     """
-    launch = _plan_srun(launch, config, layout, gpus_per_node, library, findings)
+    allocation = slurm.allocation_id()
+    if not allocation:
+        with findings.gather():
+            launch = _plan_batch_job(launch, config, topology, gpus_per_node, findings)
+    launch = _plan_srun(launch, config, topology, gpus_per_node, library, findings)
     if slurm.on_allocated_node():
         return launch
 
@@ -54,17 +58,16 @@ def plan_slurm_launch(
     if config.settings.evaluate.tasks:
         findings.notes.append("The job uses no network, so the data of evaluate.tasks must have been downloaded.")
 
-    allocation = slurm.allocation_id()
     if allocation:
         job = SlurmJob(nodes=max(1, len(launch.hosts)), options=(), detach=False, gpu_type=None, allocation=allocation)
         return replace(launch, job=job)
-    return _plan_batch_job(launch, config, layout, gpus_per_node, findings)
+    return launch
 
 
 def _plan_srun(
     launch: Launch,
     config: Config,
-    layout: Layout,
+    topology: Topology,
     gpus_per_node: int | None,
     library: MpiLibrary | None,
     findings: Findings,
@@ -75,19 +78,24 @@ def _plan_srun(
     """
     pmi = "none"
     replicas: list[ReplicaLaunch] = []
+    num_workers = topology.workers_per_job(launch.ranks_per_host)
     # Only an obstacle to the first stage keeps a job from being submitted.
     with findings.gather_obstacles("run" if slurm.on_allocated_node() else "convert"):
         slurm.require_program("srun")
-        if layout.world_size > 1:
-            library = library or require_mpi(layout.world_size)
+        placements = []
+        if slurm.allocation_id():
+            nodes = slurm.allocated_nodes()
+            placements = _place_in_allocation(topology, nodes, gpus_per_node)
+            num_workers = topology.workers_per_job(max(placements[0].values()))
+        if num_workers > 1:
+            library = library or require_mpi(num_workers)
             launch = replace(launch, env=launch.env | library.env)
             pmi = library.pmi if config.settings.launch.pmi == "auto" else config.settings.launch.pmi
             _check_pmi_is_offered(config, pmi, library)
-        if slurm.allocation_id():
-            replicas = _place_in_allocation(launch, config, layout, gpus_per_node, pmi)
+        replicas = [_plan_step(launch, config, topology, nodes, placement, pmi) for placement in placements]
 
     if not replicas:
-        srun = slurm.srun_command(pmi, layout.world_size, hosts=(), cpus_per_rank=None)
+        srun = slurm.srun_command(pmi, num_workers, hosts=(), cpus_per_rank=None)
         replicas = [ReplicaLaunch((*srun, *launch.command))]
     return with_replicas(launch, replicas)
 
@@ -104,50 +112,56 @@ def _check_pmi_is_offered(config: Config, pmi: str, library: MpiLibrary) -> None
 
 
 def _place_in_allocation(
-    launch: Launch, config: Config, layout: Layout, gpus_per_node: int | None, pmi: str
-) -> list[ReplicaLaunch]:
-    """Returns the replicas, each as one job step on nodes of the current allocation.
+    topology: Topology, nodes: list[slurm.AllocatedNode], gpus_per_node: int | None
+) -> list[RanksByHost]:
+    """Returns each job step's ranks on the nodes of the current allocation.
 
     A node takes as many ranks as it has tasks. If the allocation has too few tasks, its CPUs count instead. Raises
     Refused if the ranks do not fit.
     """
-    nodes = slurm.allocated_nodes()
-    num_replicas = config.settings.parallel.replicas
-    num_ranks = layout.world_size * num_replicas
-    has_enough_tasks = sum(node.tasks for node in nodes) >= num_ranks
+    has_enough_tasks = sum(node.tasks for node in nodes) >= topology.num_ranks
     capacity = {}
     for node in nodes:
         num_slots = node.tasks if has_enough_tasks else node.cpus
         capacity[node.name] = min(num_slots, gpus_per_node or num_slots)
 
-    request = f"--ntasks={num_ranks}"
+    request = f"--ntasks={topology.num_ranks}"
     if gpus_per_node:
         request += " with a GPU each"
     advice = f"Ask for {request}, or run this outside the allocation"
-    placements = place_replicas(layout, num_replicas, capacity, f"allocation {slurm.allocation_id()}", advice)
+    return topology.place(capacity, f"allocation {slurm.allocation_id()}", advice)
 
-    replicas = []
-    for placement in placements:
-        hosts = tuple(Host(name, ranks, slurm.remote_shell(name)) for name, ranks in placement.items())
-        # A step asks for all of a node's CPUs even if it shares the node: overlapping steps that each ask for
-        # a part may be given the same part.
-        cpus_per_rank = min(node.cpus // placement[node.name] for node in nodes if node.name in placement)
-        srun = slurm.srun_command(pmi, layout.world_size, hosts, max(1, cpus_per_rank))
-        address = driver_address_for(hosts, config.settings.launch.address)
-        replicas.append(ReplicaLaunch((*srun, *launch.command), hosts, address))
-    return replicas
+
+def _plan_step(
+    launch: Launch,
+    config: Config,
+    topology: Topology,
+    nodes: list[slurm.AllocatedNode],
+    placement: RanksByHost,
+    pmi: str,
+) -> ReplicaLaunch:
+    """Returns the job step that starts one placement's workers."""
+    hosts = tuple(Host(name, ranks, slurm.remote_shell(name)) for name, ranks in placement.items())
+    worker_hosts = topology.worker_hosts(hosts)
+    # A step asks for all of a node's CPUs even if it shares the node: overlapping steps that each ask for
+    # a part may be given the same part.
+    cpus = {node.name: node.cpus for node in nodes}
+    cpus_per_worker = min(cpus[host.name] // host.ranks for host in worker_hosts)
+    num_workers = sum(host.ranks for host in worker_hosts)
+    srun = slurm.srun_command(pmi, num_workers, worker_hosts, max(1, cpus_per_worker))
+    address = driver_address_for(hosts, config.settings.launch.address)
+    return ReplicaLaunch((*srun, *launch.command), hosts, address)
 
 
 def _plan_batch_job(
-    launch: Launch, config: Config, layout: Layout, gpus_per_node: int | None, findings: Findings
+    launch: Launch, config: Config, topology: Topology, gpus_per_node: int | None, findings: Findings
 ) -> Launch:
     """Returns the launch with a job for sbatch, which asks for only as many nodes as the ranks fill.
 
     Raises Refused if the ranks do not fit `launch.nodes`, or if an option for sbatch is wrong.
     """
     settings = config.settings.launch
-    num_replicas = config.settings.parallel.replicas
-    num_ranks = layout.world_size * num_replicas
+    num_ranks = topology.num_ranks
     if num_ranks > _MAX_RANKS:
         cause = f"{num_ranks:,} ranks are more than a job can have"
         advice = "Lower parallel.tp, parallel.pp or parallel.dp"
@@ -158,12 +172,12 @@ def _plan_batch_job(
         ranks_per_node = gpus_per_node or num_ranks
     else:
         max_nodes = min(settings.nodes, num_ranks)
-        ranks_per_node = even_ranks_per_host(layout, num_replicas, settings.nodes)
+        ranks_per_node = topology.even_ranks_per_host(settings.nodes)
         ranks_per_node = min(ranks_per_node, gpus_per_node or ranks_per_node)
     capacity = {str(index): ranks_per_node for index in range(max_nodes)}
 
     nodes_setting = config.cite("launch.nodes")
-    placements = place_replicas(layout, num_replicas, capacity, nodes_setting, "Raise it, or try launch.nodes=auto")
+    placements = topology.place(capacity, nodes_setting, "Raise it, or try launch.nodes=auto")
     ranks_by_node = total_ranks_by_host(placements)
     num_nodes = len(ranks_by_node)
     if settings.nodes != "auto" and num_nodes < settings.nodes:
