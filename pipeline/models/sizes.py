@@ -23,7 +23,7 @@ from pipeline.models.parts import EMBEDDING, Part, expert_count, mlp_width, part
 from pipeline.models.sharding import rank_span
 from pipeline.spec.artifacts import EngineSpec, Packing
 from pipeline.spec.model import Attention, ModelSpec, Shard, Span
-from pipeline.spec.sizes import DTYPE_BITS, LayerSizes, ModelSizes, ModuleRows, Split, TensorKind, TensorSizes
+from pipeline.spec.sizes import DTYPE_BITS, LayerSizes, ModelSizes, ModuleRows, Split, Storage, TensorKind, TensorSizes
 
 _EXPERT_COUNT_FIELDS = ("n_routed_experts", "num_local_experts", "num_experts")
 
@@ -40,14 +40,14 @@ def model_sizes(model: ModelSpec) -> ModelSizes:
         return model.sizes
 
     ropes = set(model.ropes or [model.rope])
-    return ModelSizes(
+    return ModelSizes.of(
         vocab_size=model.vocab_size,
         intermediate_size=model.intermediate_size,
         num_heads=model.num_heads,
         num_kv_heads=model.num_kv_heads,
         hidden_size=model.hidden_size,
         head_size=model.head_size,
-        layers=tuple(_all_layer_sizes(model)),
+        layers=_all_layer_sizes(model),
         first_stage=tuple(_tensor_sizes(model, tensor) for tensor in first_stage_tensors(model)),
         last_stage=tuple(_tensor_sizes(model, tensor) for tensor in last_stage_tensors(model)),
         tied_head=model.tied_head,
@@ -202,6 +202,7 @@ class RankTensor(NamedTuple):
     whole_columns: int  # the number of columns before ranks divide them
     splits_columns: bool  # tensor parallelism divides its inputs, not its outputs
     num_experts: int  # 0 unless the tensor is a stack of experts
+    storage: Storage | None = None  # as in TensorSizes
 
     @property
     def module(self) -> str:
@@ -244,12 +245,21 @@ class RankSizes:
         """Returns how much of `size` the rank holds, when tensor parallelism divides that size as `split` says."""
         return len(rank_span(self.model, self.shard, split, size))
 
+    def kv_values(self, layer: LayerSizes) -> int:
+        """Returns the rank's share of a layer's `kv_values`. A rank holds at least one whole KV head."""
+        share = self.share(layer.kv_values, layer.kv_split)
+        if layer.num_kv_heads:
+            return max(share, layer.kv_values // layer.num_kv_heads)
+        return share
+
     @cached_property
     def kv_values_by_window(self) -> dict[int | None, int]:
         """Returns how many values a token adds to the rank's KV cache, by sliding window. None is full attention."""
         values = Counter[int | None]()
         for layer in self.layers:
-            values[layer.window] += self.share(layer.kv_values, layer.kv_split)
+            values[layer.window] += self.kv_values(layer)
+            if layer.extra_kv_values:
+                values[None] += layer.extra_kv_values
         return dict(values)
 
     @property
@@ -260,7 +270,7 @@ class RankSizes:
     @cached_property
     def widest_kv_values(self) -> int:
         """Returns the most values that a token adds to the KV cache of any one of the rank's layers."""
-        return max(self.share(layer.kv_values, layer.kv_split) for layer in self.layers)
+        return max(self.kv_values(layer) for layer in self.layers)
 
     @cached_property
     def state_bytes_per_sequence(self) -> int:
@@ -271,7 +281,7 @@ class RankSizes:
     def widest_mlp(self) -> int:
         """Returns the rank's share of the model's widest MLP, in channels. A token's chosen experts count together."""
         return max(
-            self.share(layer.mlp_width, "mlp") * max(1, layer.experts_per_token) for layer in set(self.model.layers)
+            self.share(layer.mlp_width, "mlp") * max(1, layer.experts_per_token) for layer in self.model.distinct_layers
         )
 
     @cached_property
@@ -314,6 +324,7 @@ class RankSizes:
             whole_columns=tensor.columns,
             splits_columns=tensor.column_split != "replicated",
             num_experts=num_experts,
+            storage=tensor.storage,
         )
 
 

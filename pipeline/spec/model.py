@@ -93,6 +93,11 @@ class ModelSpec(Frozen, frozen=True):
     # The sizes, if they do not follow from the fields above. While unset, this is in no JSON and no key.
     sizes: ModelSizes | UnsetType = UNSET
 
+    @property
+    def has_guessed_sizes(self) -> bool:
+        """Returns whether the sizes are only a guess, which must refuse no plan."""
+        return self.sizes is not UNSET and self.sizes.is_guess
+
     def experts_at(self, layer: int) -> Experts | None:
         """Returns the layer's experts, or None if the layer has one dense MLP."""
         if self.experts and layer not in self.experts.dense_layers:

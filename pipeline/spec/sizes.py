@@ -1,6 +1,9 @@
 """The sizes of a model, layer by layer. They are all that the memory and speed forecasts know of a model."""
 
-from typing import Literal
+from collections import Counter
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any, Literal, Self
 
 from pipeline.spec.base import Frozen
 
@@ -14,6 +17,7 @@ DTYPE_BITS = {
     "int4": 4,
     "fp4": 4,
     "mxfp4": 4,
+    "nvfp4": 4,
 }
 
 # How tensor parallelism divides a size: not at all, or in proportion to the rank's span of that name in its Shard.
@@ -33,7 +37,14 @@ def dtype_bytes(dtype: str) -> float:
     return DTYPE_BITS[dtype] / 8
 
 
-class ModuleRows(Frozen, frozen=True):
+class Storage(Frozen, frozen=True):
+    """How a model's publisher quantized a tensor."""
+
+    precision: str  # a key of DTYPE_BITS
+    bits: float  # for each weight, with its share of the scales and zero points
+
+
+class ModuleRows(Frozen, frozen=True, array_like=True):
     """The rows, or output channels, that one module contributes to a tensor."""
 
     module: str  # "q", "fc", "head" and so on, as in `Packing.modules`
@@ -41,7 +52,7 @@ class ModuleRows(Frozen, frozen=True):
     split: Split = "replicated"
 
 
-class TensorSizes(Frozen, frozen=True):
+class TensorSizes(Frozen, frozen=True, omit_defaults=True):
     """One tensor of weights. A fused tensor, such as QKV, has the rows of several modules."""
 
     kind: TensorKind
@@ -49,6 +60,7 @@ class TensorSizes(Frozen, frozen=True):
     columns: int = 1
     column_split: Split = "replicated"
     per_expert: bool = False  # each of the layer's experts has such a tensor
+    storage: Storage | None = None  # None for floats, and where the checkpoint's `Packing` describes the tensor
 
     @property
     def weights(self) -> int:
@@ -60,7 +72,7 @@ class TensorSizes(Frozen, frozen=True):
         return self.rows[0].module == "head"
 
 
-class LayerSizes(Frozen, frozen=True, cache_hash=True):
+class LayerSizes(Frozen, frozen=True, cache_hash=True, omit_defaults=True):
     """One layer's weights, cache and state, before they are split over ranks."""
 
     tensors: tuple[TensorSizes, ...]
@@ -70,7 +82,11 @@ class LayerSizes(Frozen, frozen=True, cache_hash=True):
     attention_width: int = 0  # query heads × head size, or 0 if the layer does not attend to earlier tokens
     kv_values: int = 0  # the values that are cached for each token. Their bytes depend on the type of KV cache
     kv_split: Split = "kv_heads"  # a latent cache (MLA) is replicated
+    num_kv_heads: int = 0  # the layer's own number of KV heads, if that is not the model's
     window: int | None = None  # the most tokens that the layer attends to
+    # More cached values for each token, which no window evicts and no rank splits: the keys of sparse attention's
+    # indexer, and a token's share of compressed entries.
+    extra_kv_values: int = 0
     state_bytes: int = 0  # the state that a sequence has whatever its length, as in linear attention and Mamba
     state_split: Split = "heads"
 
@@ -93,7 +109,7 @@ class LayerSizes(Frozen, frozen=True, cache_hash=True):
         return self.dense_weights + self.experts_per_token * self.weights_per_expert
 
 
-class ModelSizes(Frozen, frozen=True, cache_hash=True):
+class ModelSizes(Frozen, frozen=True, cache_hash=True, dict=True):
     """A whole model's sizes. `models.sizes` derives them, and gives one rank's share."""
 
     # A Shard's spans are parts of these four sizes, and of the layers.
@@ -104,7 +120,8 @@ class ModelSizes(Frozen, frozen=True, cache_hash=True):
 
     hidden_size: int
     head_size: int
-    layers: tuple[LayerSizes, ...]
+    distinct_layers: tuple[LayerSizes, ...]  # layers repeat, so a plan's JSON holds each kind once
+    layer_order: tuple[int, ...]  # for each layer, its index in `distinct_layers`
     first_stage: tuple[TensorSizes, ...]  # the embeddings, and any encoder
     last_stage: tuple[TensorSizes, ...]  # the final norm and the head
     tied_head: bool = False  # the head counts once among the parameters, though a rank holds it as its own tensor
@@ -116,14 +133,39 @@ class ModelSizes(Frozen, frozen=True, cache_hash=True):
     has_sinks: bool = False
     qk_norm_across_heads: bool = False
 
+    # Neither the weights' headers nor transformers gave these sizes. They may be far off, so they refuse nothing.
+    is_guess: bool = False
+
+    @classmethod
+    def of(cls, layers: Iterable[LayerSizes], **fields: Any) -> Self:
+        """Returns the sizes of a model that has these layers, in this order."""
+        indices: dict[LayerSizes, int] = {}
+        order = tuple(indices.setdefault(layer, len(indices)) for layer in layers)
+        return cls(distinct_layers=tuple(indices), layer_order=order, **fields)
+
+    @cached_property
+    def layers(self) -> tuple[LayerSizes, ...]:
+        return tuple(self.distinct_layers[index] for index in self.layer_order)
+
+    @cached_property
+    def published_precisions(self) -> tuple[str, ...]:
+        """Returns the types in the tensors' `storage`, beginning with the type of the most weights."""
+        weights = Counter[str]()
+        for layer in self.layers:
+            for tensor in layer.tensors:
+                if tensor.storage:
+                    copies = layer.num_experts if tensor.per_expert else 1
+                    weights[tensor.storage.precision] += copies * tensor.weights
+        return tuple(precision for precision, _ in weights.most_common())
+
     @property
     def num_layers(self) -> int:
-        return len(self.layers)
+        return len(self.layer_order)
 
     @property
     def largest_mixture(self) -> LayerSizes | None:
         """Returns the layer that has the most experts, or None for a dense model."""
-        layer = max(self.layers, key=lambda layer: layer.num_experts)
+        layer = max(self.distinct_layers, key=lambda layer: layer.num_experts)
         return layer if layer.num_experts else None
 
     @property

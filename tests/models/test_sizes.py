@@ -41,7 +41,7 @@ LATENT = LayerSizes(
 )
 # 16,384 weights.
 WINDOWED = LayerSizes((matrix("q", 256, 64, "heads"),), attention_width=64, kv_values=64, window=10)
-HYBRID = ModelSizes(
+HYBRID = ModelSizes.of(
     vocab_size=1024,
     intermediate_size=256,
     num_heads=4,
@@ -104,7 +104,9 @@ def test_the_memory_forecast_counts_each_layers_weights_cache_and_state(backend,
     assert kv_bytes_per_token(engine, last_shard) == 2 * (40 + 32)
     assert last.kv_cache == 64 * 2 * (40 + 32)
 
-    stateless = replace(HYBRID, layers=tuple(replace(layer, state_bytes=0) for layer in HYBRID.layers))
+    stateless = replace(
+        HYBRID, distinct_layers=tuple(replace(layer, state_bytes=0) for layer in HYBRID.distinct_layers)
+    )
     checkpoint = replace(engine.checkpoint, model=replace(engine.model, sizes=stateless))
     assert first.total - forecast(replace(engine, checkpoint=checkpoint), first_shard).total == 3 * 2 * 2048
 
