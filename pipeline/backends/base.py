@@ -165,6 +165,19 @@ class Runner(ABC):
         """Returns the bytes that one token takes in a rank's paged KV cache."""
         return kv_bytes_per_token(engine, shard)
 
+    def kv_capacity_tokens(self, plan: Plan) -> int | None:
+        """Returns a forecast of the tokens that the engine will report for a replica's KV cache, if it reports any."""
+        return None
+
+    def sequences_in_cache(
+        self, engine: EngineSpec, device: Device, pool_tokens: int | None, length: int
+    ) -> float | None:
+        """Returns how many sequences of this length the KV cache holds, or None if the forecast's own rule applies.
+
+        `pool_tokens` is the cache's size, unless the engine chooses that.
+        """
+        return None
+
     @abstractmethod
     def load(self, plan: Plan, folder: Path, world: World) -> Runtime:
         """Returns this rank's share of the engine in `folder`, ready for requests."""

@@ -236,6 +236,10 @@ def _show_memory(terminal: Terminal, plan: Plan) -> None:
         tokens = pluralize(plan.kv_cache_tokens, "token")
         requests = pluralize(plan.kv_cache_tokens // pool.least, "request")
         terminal.field("KV cache", f"{tokens} in blocks of {pool.block_size} · holds {requests} of full length")
+    elif plan.kv_capacity_tokens:
+        requests = pluralize(plan.kv_capacity_tokens // plan.engine.limits.max_seq_len, "request")
+        size = f"about {plan.kv_capacity_tokens:,} tokens, in the rest of the GPU"
+        terminal.field("KV cache", f"{size} · holds {requests} of full length")
     if plan.device.is_gpu and plan.device.memory and not get_backend(plan.engine.backend).runner.is_paged:
         draft_bytes = _fullest_device_bytes(plan) - required_bytes(plan.engine, plan.device)
         batch, length = largest_limits(plan.engine, replace(plan.device, memory=plan.device.memory - draft_bytes))

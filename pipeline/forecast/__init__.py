@@ -88,9 +88,14 @@ class Forecaster:
         `batch` replaces the engine's own batch size.
         """
         batch = batch or deployment.engine.limits.max_batch_size
+        runner = get_backend(deployment.engine.backend).runner
+        length = self._tokens_per_request(load)
+        sequences = runner.sequences_in_cache(deployment.engine, deployment.device, deployment.kv_cache_tokens, length)
+        if sequences is not None:
+            return _whole_requests(sequences, batch)
         if deployment.kv_cache_tokens:
-            return _whole_requests(deployment.kv_cache_tokens / self._tokens_per_request(load), batch)
-        if get_backend(deployment.engine.backend).runner.is_paged:  # the backend sizes its own pool
+            return _whole_requests(deployment.kv_cache_tokens / length, batch)
+        if runner.is_paged:  # the backend sizes its own pool
             return self._max_running_in_free_memory(deployment, load, batch)
         return batch
 

@@ -1,8 +1,10 @@
 """Tensor and pipeline parallelism: which slice of the model each rank holds."""
 
 import math
+from collections.abc import Iterable
 
 from pipeline.models.parts import mlp_width
+from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.model import Layout, ModelSpec, Shard, Span
 from pipeline.spec.sizes import ModelSizes, Split
 
@@ -27,6 +29,19 @@ def shards(model: ModelSpec | ModelSizes, layout: Layout) -> list[Shard]:
         for stage, layers in enumerate(split_evenly(model.num_layers, layout.pp))
         for tp_rank in range(layout.tp)
     ]
+
+
+def distinct_shards(engine: EngineSpec) -> Iterable[Shard]:
+    """Returns one shard of each size, since ranks that hold equal shares of like layers need the same memory."""
+    model = engine.model
+    has_dense_and_moe_layers = model.experts and model.experts.dense_layers
+    layers_differ = model.windows or model.sizes or engine.checkpoint.packing or has_dense_and_moe_layers
+    by_size: dict[object, Shard] = {}
+    for shard in shards(model, engine.parallel):
+        layers = shard.layers if layers_differ else len(shard.layers)
+        size = (shard.first_stage, shard.last_stage, layers, len(shard.heads), len(shard.kv_heads), len(shard.mlp))
+        by_size.setdefault(size, shard)
+    return by_size.values()
 
 
 def split_evenly(total: int, ways: int) -> list[Span]:

@@ -13,10 +13,10 @@ from msgspec.structs import replace
 
 from pipeline.backends import get_backend, plan_ranks
 from pipeline.errors import Fix, Problem
-from pipeline.models.sharding import shards
+from pipeline.models.sharding import distinct_shards
 from pipeline.spec.artifacts import EngineSpec, Limits, Quantization
 from pipeline.spec.hardware import Device
-from pipeline.spec.model import Layout, Shard
+from pipeline.spec.model import Layout
 from pipeline.spec.plan import Memory
 from pipeline.store.cache import read_manifest
 from pipeline.system.host import host_memory_bytes
@@ -46,7 +46,7 @@ def required_bytes(engine: EngineSpec, device: Device) -> int:
     if not device.is_gpu:
         return sum(memory.total for memory in _ranks_on_fullest_device(engine, device))
     backend = get_backend(engine.backend)
-    return max(backend.estimate_memory(engine, shard, device).total for shard in _distinct_shards(engine))
+    return max(backend.estimate_memory(engine, shard, device).total for shard in distinct_shards(engine))
 
 
 def _ranks_on_fullest_device(engine: EngineSpec, device: Device) -> list[Memory]:
@@ -56,19 +56,6 @@ def _ranks_on_fullest_device(engine: EngineSpec, device: Device) -> list[Memory]
     if device.is_gpu:
         return memories[:1]
     return list(islice(cycle(memories), device.ranks or len(memories)))
-
-
-def _distinct_shards(engine: EngineSpec) -> Iterable[Shard]:
-    """Returns one shard of each size, since ranks that hold equal shares of like layers need the same memory."""
-    model = engine.model
-    has_dense_and_moe_layers = model.experts and model.experts.dense_layers
-    layers_differ = model.windows or engine.checkpoint.packing or has_dense_and_moe_layers
-    by_size: dict[object, Shard] = {}
-    for shard in shards(model, engine.parallel):
-        layers = shard.layers if layers_differ else len(shard.layers)
-        size = (shard.first_stage, shard.last_stage, layers, len(shard.heads), len(shard.kv_heads), len(shard.mlp))
-        by_size.setdefault(size, shard)
-    return by_size.values()
 
 
 def _fits(engine: EngineSpec, device: Device) -> bool:

@@ -87,8 +87,8 @@ def plan_kv_cache(
         if stated != "auto":
             findings.add(_not_paged_problem(config, backend))
         return None
-    if stated == "auto" and not backend.runner.uses_our_scheduler:
-        return None
+    if stated == "auto" and budget.device.is_gpu and not backend.runner.uses_our_scheduler:
+        return None  # on a CPU, an engine that sized its own pool would take the host's memory
 
     device = budget.device
     num_tokens = _requested_tokens(config, engine, budget, findings)

@@ -160,6 +160,7 @@ def _assemble(
         prompts=workload.prompts,
         tokenizer_files=model.model.tokenizer_files,
     )
+    plan = replace(plan, kv_capacity_tokens=hardware.backend.runner.kv_capacity_tokens(plan))
     standalone = hardware.backend.exporter.standalone
     if not standalone:
         return plan

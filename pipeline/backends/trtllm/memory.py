@@ -1,5 +1,6 @@
 """A forecast of a rank's GPU memory. It is worked out from shapes, and has not been measured."""
 
+from pipeline.backends.activations import activation_bytes
 from pipeline.backends.trtllm.options import (
     POOL_SHARE,
     TrtllmOptions,
@@ -54,7 +55,7 @@ def _step_bytes(engine: EngineSpec, rank: RankSizes) -> int:
     """Returns the bytes of the activations and logits of the largest step."""
     float_bytes = FLOAT_BYTES[engine.checkpoint.dtype]
     tokens = token_budget(engine)
-    activations = float_bytes * tokens * (8 * rank.model.hidden_size + 3 * rank.widest_mlp)
+    activations = activation_bytes(engine, rank, tokens)
     if not rank.shard.last_stage:
         return activations
 

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from pipeline.backends.base import Backend, GpuSupport
 from pipeline.backends.vllm import memory, rules
 from pipeline.backends.vllm.installation import vllm_version
+from pipeline.backends.vllm.options import stated_flags
 from pipeline.backends.vllm.runner import VllmRunner
 from pipeline.backends.vllm.sampling import speculation_problems
 from pipeline.config import Config
@@ -24,8 +25,11 @@ class VllmBackend(Backend):
     setting_names = ("command", "cuda_graphs", "options")
 
     def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
-        """Returns the spec with vLLM's release: the installed one, or else the stored list's."""
-        return replace(engine, versions={"vllm": vllm_version(settings)})
+        """Returns the spec with vLLM's release, installed or else the stored list's, and the stated flags."""
+        options = dict(engine.options)
+        if settings.backend.options:
+            options["flags"] = stated_flags(settings.backend.options)
+        return replace(engine, versions={"vllm": vllm_version(settings)}, options=options)
 
     def estimate_memory(self, engine: EngineSpec, shard: Shard, device: Device) -> Memory:
         return memory.forecast(engine, shard, device)

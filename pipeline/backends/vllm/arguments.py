@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from pipeline.backends.vllm.memory import kv_cache_bytes
+from pipeline.backends.vllm.kv_cache import kv_cache_bytes
 from pipeline.backends.vllm.options import stated_flags
 from pipeline.config import settings_of
 from pipeline.spec.artifacts import RANDOM_WEIGHTS

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pipeline.spec.artifacts import BackendOptions
+from pipeline.spec.artifacts import BackendOptions, EngineSpec
 
 LIBRARY = "vLLM"
 
@@ -12,6 +12,7 @@ class VllmOptions(BackendOptions, frozen=True):
 
     quant_algo: str | None = None  # the scheme of a model that was published quantized
     outlined: str | None = None  # the architecture of a model that no family here describes
+    flags: dict[str, Any] | None = None  # the flags in `backend.options`, by their names
 
 
 def flag_name(option: str) -> str:
@@ -22,3 +23,9 @@ def flag_name(option: str) -> str:
 def stated_flags(options: dict[str, Any] | None) -> dict[str, Any]:
     """Returns `backend.options` by the names of their flags."""
     return {flag_name(name): value for name, value in (options or {}).items()}
+
+
+def numeric_flag(engine: EngineSpec, name: str) -> float | None:
+    """Returns the value that `backend.options` gives a flag, or None unless that is a positive number."""
+    value = (engine.options.get("flags") or {}).get(name)
+    return value if type(value) in (int, float) and value > 0 else None

@@ -8,8 +8,8 @@ import msgspec
 
 from pipeline.backends.external import ExternalRunner
 from pipeline.backends.published import fetch_model, uses_preset_shape
+from pipeline.backends.vllm import kv_cache, memory
 from pipeline.backends.vllm.arguments import MAX_LOGPROBS
-from pipeline.backends.vllm.memory import kv_pool
 from pipeline.backends.vllm.nodes import node_sizes
 from pipeline.backends.vllm.options import VllmOptions
 from pipeline.backends.vllm.sampling import generation_problems, sampler_problems
@@ -33,9 +33,12 @@ class VllmRunner(ExternalRunner):
     reuses_prefixes = True
     speculation_methods = ("ngram",)
     max_top_logprobs = MAX_LOGPROBS
-    kv_pool = staticmethod(kv_pool)
     generation_problems = staticmethod(generation_problems)
     sampler_problems = staticmethod(sampler_problems)
+    kv_pool = staticmethod(kv_cache.kv_pool)
+    kv_bytes_per_token = staticmethod(kv_cache.kv_bytes_per_token)
+    kv_capacity_tokens = staticmethod(memory.kv_capacity_tokens)
+    sequences_in_cache = staticmethod(memory.sequences_in_cache)
 
     def host_sizes(self, model: ModelSpec, layout: Layout, replicas: int) -> list[int]:
         """Returns every number of ranks that each host can have, the best first. vLLM gives all hosts the same."""
