@@ -122,6 +122,31 @@ class Builder(ABC):
         return None
 
 
+class FolderBuilder(ABC):
+    """Writes a Hugging Face folder, for a backend that otherwise loads the published one.
+
+    It runs only to quantize the weights or to merge an adapter, and reads the published folder, with no checkpoint.
+    """
+
+    versions: dict[str, str]  # as `Builder.versions`
+
+    @abstractmethod
+    def describe(self, engine: EngineSpec, model: Model, config: Config) -> EngineSpec:
+        """Returns the spec with its `folder`, and the quantization that the folder will have."""
+
+    @abstractmethod
+    def check(self, config: Config, model: Model, engine: EngineSpec, device: Device, findings: Findings) -> None:
+        """Adds the problems, obstacles and notes about writing the folder, and about running it on the device."""
+
+    @abstractmethod
+    def build(self, plan: Plan, context: BuildContext) -> None:
+        """Writes the folder's files into `context.folder`."""
+
+    @abstractmethod
+    def rounded(self, engine: EngineSpec, module: str, weight: Array) -> Array:
+        """Returns the values that a module's [out, in] matrix has in the folder, by transformers' name for it."""
+
+
 class Runner(ABC):
     """Loads an engine in a rank. Subclass `ExecutorRunner` or `external.ExternalRunner`."""
 
@@ -250,6 +275,7 @@ class Backend(ABC):
     """Describes a backend to the planner, and holds its three roles."""
 
     builder: Builder | None = None  # None: the runner loads the published folder, quantized or not
+    folder_builder: FolderBuilder | None = None  # for a backend with no builder; see `EngineSpec.folder`
     runner: Runner
     exporter = Exporter()
 

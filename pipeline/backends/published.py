@@ -7,6 +7,7 @@ So we fetch only the files that it reads, and give it their folder.
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from pipeline.config import settings_of
 from pipeline.config.schema import Settings
@@ -59,12 +60,17 @@ def local_model_folder(plan: Plan, scratch: Path) -> Path:
     if not uses_preset_shape(settings):
         return fetch_model(plan)  # the driver has already downloaded it
 
+    (scratch / "config.json").write_bytes(to_json(preset_config(plan)))
+    return scratch
+
+
+def preset_config(plan: Plan) -> dict[str, Any]:
+    """Returns the contents of a config.json for a model that is only a preset's `model.shape`."""
     config = {}
     family = FAMILIES.get(plan.engine.model.family)
     if family:
         config["architectures"] = family.ARCHITECTURES[:1]
-    (scratch / "config.json").write_bytes(to_json(config | (settings.model.shape or {})))
-    return scratch
+    return config | (settings_of(plan).model.shape or {})
 
 
 def load_published_tokenizer(plan: Plan) -> Tokenizer | None:

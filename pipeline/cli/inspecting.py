@@ -74,6 +74,10 @@ def _show_artifact(terminal: Terminal, manifest: Manifest, folder: Path) -> None
 def _show_engine(terminal: Terminal, manifest: Manifest, engine: EngineSpec) -> None:
     """Prints an engine's model, layout, limits and builder."""
     show_model(terminal, manifest.source, engine.checkpoint)
+    if engine.folder:
+        terminal.field("dtype", engine.precision)
+        terminal.field("backend", f"{engine.backend} · a Hugging Face folder, for any layout, limits and device")
+        return
     terminal.field("ranks", describe_layout(engine.checkpoint))
     terminal.field("dtype", engine.precision)
     terminal.field("limits", describe_limits(engine.limits))

@@ -25,7 +25,7 @@ _TENSOR_NAME = re.compile(
     r"(?:base_model\.model\.)?(?P<module>.+?)\."
     r"(?P<role>lora_[AB]\.weight|lora_B\.bias|(?:base_layer\.)?\w+)"
 )
-_MERGEABLE_ROLE = re.compile(
+MERGEABLE_ROLE = re.compile(
     r"lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]|lora_magnitude_vector|trainable_tokens_delta"
     r"|(base_layer\.)?(weight|bias)"
 )
@@ -34,7 +34,7 @@ _TRAINING_ONLY = re.compile(r"\.lora_(velora_embed|monteclora_sampler)\b")
 _REWRITING_INITS = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 # The parameters of transformers' stacked experts, in the order in which PEFT wraps them.
 _EXPERT_PARAMETERS = ("gate_up_proj", "gate_up_proj_bias", "down_proj", "down_proj_bias")
-_MERGE_WITH_PEFT = "Merge it with PEFT's merge_and_unload, and give the result as model.source."
+MERGE_WITH_PEFT = "Merge it with PEFT's merge_and_unload, and give the result as model.source."
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def _tensors_by_module(folder: Folder, weight_file: str) -> dict[str, dict[str, 
         plain_name = plain_name.replace(".original_module.", ".base_layer.")
         match = _TENSOR_NAME.fullmatch(plain_name)
         if not match or "lora_" in match["module"]:
-            raise Refused(f"The adapter {folder.name} holds {name}, which cannot be merged. {_MERGE_WITH_PEFT}")
+            raise Refused(f"The adapter {folder.name} holds {name}, which cannot be merged. {MERGE_WITH_PEFT}")
         by_module.setdefault(match["module"], {})[match["role"]] = tensor
     return by_module
 
@@ -195,15 +195,7 @@ class FittedAdapter:
         """Returns a tensor from outside the decoder, with the adapter's change."""
         module_name, _, kind = _canonical_tower_name(name).rpartition(".")
         module = self._outside_decoder.get(module_name)
-        if not module:
-            return tensor.read()
-
-        array = (module.saved_copy(kind) or tensor).read()
-        if kind == "weight":
-            return module.merged_weight(array, slice(None))
-        if kind == "bias":
-            return module.merged_bias(array, slice(None))
-        return array
+        return module.merged_tensor(kind, tensor) if module else tensor.read()
 
     def _share_trained_rows(self, head_source: TensorSource) -> None:
         """Gives a tied head the embedding's trained rows. PEFT shares them so, and saves them once."""
@@ -239,7 +231,7 @@ class FittedAdapter:
     def _check_mergeable(self, module: LoraModule, targets_by_kind: dict[str, _LoraTarget]) -> None:
         """Raises Refused if the module has a tensor that cannot be merged, or adds a bias where the model has none."""
         name = module.name
-        unknown = [f"{name}.{role}" for role in module.tensors if not _MERGEABLE_ROLE.fullmatch(role)]
+        unknown = [f"{name}.{role}" for role in module.tensors if not MERGEABLE_ROLE.fullmatch(role)]
         if unknown:
             raise self._unmergeable_error(unknown)
         if name.endswith("_proj_bias"):
@@ -288,14 +280,14 @@ class FittedAdapter:
         if self._base_name in (trained_on, str(Path(trained_on).resolve())):
             return (
                 "It names this model as its base, so the base has changed since, or was loaded with other modules for "
-                f"training. Load the base as it was then. {_MERGE_WITH_PEFT}"
+                f"training. Load the base as it was then. {MERGE_WITH_PEFT}"
             )
         return f"It was trained on {trained_on}. If that is another model, give it as model.source."
 
     def _unmergeable_error(self, names: list[str]) -> Refused:
         """Returns the error for an adapter that changes these tensors, which only PEFT can merge."""
         cause = f"The adapter {self._adapter.folder.name} changes {join_first(names)}, which cannot be merged"
-        return Refused(f"{cause}. {_MERGE_WITH_PEFT}")
+        return Refused(f"{cause}. {MERGE_WITH_PEFT}")
 
 
 def _canonical_tower_name(name: str) -> str:

@@ -35,6 +35,15 @@ class LoraModule:
             return self.tensors[kind]
         return self.tensors.get(f"base_layer.{kind}")
 
+    def merged_tensor(self, kind: str, tensor: StoredTensor) -> Array:
+        """Returns the module's whole "weight" or "bias" with the adapter merged. Any other kind is unchanged."""
+        array = (self.saved_copy(kind) or tensor).read()
+        if kind == "weight":
+            return self.merged_weight(array, slice(None))
+        if kind == "bias":
+            return self.merged_bias(array, slice(None))
+        return array
+
     def merged_weight(
         self, weight: Array, rows: slice | Array, *, transposed: bool = False, expert: int = 0, num_experts: int = 1
     ) -> Array:

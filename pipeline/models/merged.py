@@ -2,21 +2,28 @@
 
 import re
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from pipeline.models.adapter import ADAPTER_CONFIG, Adapter
 from pipeline.models.folder import Folder
 from pipeline.models.published import PublishedWeights, open_source
-from pipeline.models.tensors import FLOAT_BYTES, numpy_dtype, safetensors_writer
-from pipeline.models.tokenizer.collect import has_tokenizer
+from pipeline.models.tensors import FLOAT_BYTES, StoredTensor, numpy_dtype, safetensors_writer
+from pipeline.models.tokenizer.collect import TEMPLATES_FOLDER, has_tokenizer
 from pipeline.models.weights import read_tensors, strip_wrappers, weight_files
 from pipeline.spec.artifacts import CheckpointSpec, Source
+from pipeline.spec.model import ModelSpec
 from pipeline.store.files import to_json
 
-_TOKENIZER_FILE = re.compile(r"(tokeniz|special_tokens_map|added_tokens|chat_template|vocab|merges|tekken).*")
-_SIDE_FILE = re.compile(r"\w+_config\.json|[^.].*\.py|(LICENSE|NOTICE).*")
+_TOKENIZER_FILE = re.compile(
+    r"tokeniz|special_tokens_map|added_tokens|(additional_)?chat_template|vocab|merges|tekken|.*tiktoken"
+)
+_SIDE_FILE = re.compile(r"(\w+_)?config\.json|[^.].*\.py|(LICENSE|NOTICE).*")
+# With these, a runtime would apply the adapter a second time, or look for the publisher's scales.
+_STALE_CONFIGS = (ADAPTER_CONFIG, "hf_quant_config.json")
 
 
 def write_merged(source: Source, spec: CheckpointSpec, folder: Path) -> None:
@@ -27,16 +34,8 @@ def write_merged(source: Source, spec: CheckpointSpec, folder: Path) -> None:
     base, adapter = open_source(source, spec)
     assert adapter, "there is nothing to merge"
     is_tied = _write_weights(base, adapter, spec, folder)
-
-    side_files = [name for name in base.files if _SIDE_FILE.fullmatch(name) and not _TOKENIZER_FILE.match(name)]
-    _copy_files(base, side_files, folder)
-    tokenizer_folder = adapter.folder if has_tokenizer(adapter.folder) else base
-    _copy_files(tokenizer_folder, [name for name in tokenizer_folder.files if _TOKENIZER_FILE.match(name)], folder)
-    (folder / ADAPTER_CONFIG).unlink(missing_ok=True)  # or a runtime would apply the adapter a second time
-
-    config = base.json("config.json") | {"tie_word_embeddings": is_tied}
-    text_config = config.get("text_config", config)
-    text_config.update(vocab_size=spec.model.vocab_size, tie_word_embeddings=is_tied)
+    copy_side_files(base, adapter.folder if has_tokenizer(adapter.folder) else base, folder)
+    config = merged_config(base.json("config.json"), spec.model, is_tied=is_tied)
     (folder / "config.json").write_bytes(to_json(config))
 
 
@@ -45,14 +44,9 @@ def _write_weights(base: Folder, adapter: Adapter, spec: CheckpointSpec, folder:
     stored = strip_wrappers(read_tensors(base, weight_files(base)), base.name)
     weights = PublishedWeights(spec.model, stored, base.name, adapter)
     assert weights.adapter, "it was given one"
-
-    # An adapter may have changed only one of a tied pair.
-    embedding, head = weights.embedding_and_head_names
-    is_tied = spec.model.tied_head and np.array_equal(weights.merged_tensor(embedding), weights.merged_tensor(head))
-
-    # What the decoder does not read, such as a vision tower, is kept for the runtime that expects it.
-    others = {name: tensor for name, tensor in stored.items() if weights.ignores(name) and tensor.dtype in FLOAT_BYTES}
-    weights.adapter.check_outside_decoder(others)
+    _, head = weights.embedding_and_head_names
+    is_tied = head_stays_tied(weights, spec.model)
+    others = tensors_outside_decoder(weights, stored)
 
     folder.mkdir(parents=True)
     with safetensors_writer(folder / "model.safetensors", len(weights.names) + len(others)) as write:
@@ -65,8 +59,54 @@ def _write_weights(base: Folder, adapter: Adapter, spec: CheckpointSpec, folder:
     return is_tied
 
 
-def _copy_files(origin: Folder, names: list[str], folder: Path) -> None:
-    """Copies those of the named entries that are files at the top level of `origin`."""
-    for name in names:
-        if "/" not in name and not (origin.path / name).is_dir():
-            shutil.copyfile(origin.fetch(name), folder / name)
+def head_stays_tied(weights: PublishedWeights, model: ModelSpec) -> bool:
+    """Returns whether the head is tied to the embedding and still equals it. An adapter may have changed only one."""
+    embedding, head = weights.embedding_and_head_names
+    return model.tied_head and np.array_equal(weights.merged_tensor(embedding), weights.merged_tensor(head))
+
+
+def tensors_outside_decoder(weights: PublishedWeights, stored: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Returns the float tensors that our decoder does not read but a runtime expects, such as a vision tower's.
+
+    Raises Refused if the adapter's changes to them cannot be merged.
+    """
+    others = {name: tensor for name, tensor in stored.items() if weights.ignores(name) and tensor.dtype in FLOAT_BYTES}
+    if weights.adapter:
+        weights.adapter.check_outside_decoder(others)
+    return others
+
+
+def merged_config(config: dict[str, Any], model: ModelSpec, *, is_tied: bool) -> dict[str, Any]:
+    """Returns the contents of config.json with what an adapter can change: the vocabulary's size and the tied head."""
+    config = config | {"tie_word_embeddings": is_tied}
+    text_config = config.get("text_config", config)
+    text_config.update(vocab_size=model.vocab_size, tie_word_embeddings=is_tied)
+    return config
+
+
+def side_files(base: Folder | None, tokenizer_folder: Folder | None) -> dict[str, Folder]:
+    """Returns the folder that each of a model's configs, code files, licences and tokenizer files is copied from."""
+    origins = {}
+    if base:
+        for name in _file_names(base):
+            if _SIDE_FILE.fullmatch(name) and not _TOKENIZER_FILE.match(name) and name not in _STALE_CONFIGS:
+                origins[name] = base
+    if tokenizer_folder:
+        for name in _file_names(tokenizer_folder):
+            if _TOKENIZER_FILE.match(name):
+                origins[name] = tokenizer_folder
+    return origins
+
+
+def copy_side_files(base: Folder | None, tokenizer_folder: Folder | None, destination: Path) -> None:
+    """Copies the `side_files` into a folder."""
+    for name, origin in side_files(base, tokenizer_folder).items():
+        (destination / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(origin.fetch(name), destination / name)
+
+
+def _file_names(folder: Folder) -> list[str]:
+    """Returns the names of the files at a folder's top level, and of its named chat templates."""
+    names = {name for name in folder.files if "/" not in name or name.startswith(f"{TEMPLATES_FOLDER}/")}
+    names |= {f"{TEMPLATES_FOLDER}/{path.name}" for path in (folder.path / TEMPLATES_FOLDER).glob("*.jinja")}
+    return sorted(name for name in names if not (folder.path / name).is_dir())

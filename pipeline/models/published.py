@@ -114,6 +114,10 @@ class PublishedWeights:
         dtypes = {tensor.dtype for tensor in floats if len(tensor.shape) > 1}
         return next((dtype for dtype in HALF_DTYPES if dtypes == {dtype}), "float32")
 
+    def stored_name(self, part: Part) -> str:
+        """Returns the name of the published tensor that holds the part."""
+        return self._sources[part].name
+
     def ignores(self, name: str) -> bool:
         """Returns whether the decoder has no use for a published tensor, such as a buffer or a vision tower's."""
         return bool(self._naming.buffers.fullmatch(name) or ACTIVATION_SCALES.fullmatch(name))

@@ -23,7 +23,7 @@ from pipeline.models.sizes import model_sizes, outline_model
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.models.tokenizer.collect import collect_tokenizer_files, has_tokenizer
 from pipeline.models.weights import identity, indexed_bytes, read_tensors, weight_files, wrapper_prefixes
-from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE_WEIGHTS, Packing, Source
+from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE_WEIGHTS, FolderSpec, Packing, Source
 from pipeline.spec.base import HALF_DTYPES, Dtype
 from pipeline.spec.model import ModelSpec
 from pipeline.spec.plan import Findings
@@ -52,6 +52,7 @@ class Model:
     packing: Packing | None = None  # that quantization, if the converter can read it
     fp8_kv_cache: bool = False  # the quantization config asks for an FP8 KV cache
     outlined: str | None = None  # the architecture's name, if no family describes it and `spec` is only an outline
+    built_folder: FolderSpec | None = None  # set if the model is known from a folder that the build stage wrote
 
 
 def resolve_model(

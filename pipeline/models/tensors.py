@@ -103,13 +103,15 @@ def _read_header(path: Path) -> tuple[dict[str, StoredTensor], int]:
 
 
 @contextmanager
-def safetensors_writer(path: Path, max_tensors: int) -> Iterator[Callable[[str, Array], None]]:
+def safetensors_writer(
+    path: Path, max_tensors: int, metadata: dict[str, str] | None = None
+) -> Iterator[Callable[[str, Array], None]]:
     """Yields a function `write(name, array)` that appends a tensor to a new file. The header is written on exit.
 
     The safetensors library can only save a file that is whole in memory.
     """
-    header: dict[str, Any] = {}
-    header_bytes = _HEADER_BYTES_PER_TENSOR * max_tensors
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
+    header_bytes = _HEADER_BYTES_PER_TENSOR * (max_tensors + len(header))
     data_start = _HEADER_LENGTH.size + header_bytes
     with path.open("wb") as file:
         file.seek(data_start)

@@ -100,6 +100,8 @@ def plan_engine(
     check_devices(config, engine, device, launch, findings)
     check_expert_parallelism(config, engine, findings)
     backend.check_engine(config, engine, device, findings, config.settings.engine)
+    if engine.folder and backend.folder_builder:
+        backend.folder_builder.check(config, model.model, engine, device, findings)
     findings.notes += published_quantization_notes(engine, model.model, device)
 
     budget = PoolBudget.of(engine, device, demand.required_bytes(engine, device))

@@ -59,6 +59,8 @@ def check_disk(builds: Sequence[PlannedBuild], cache_dir: Path, findings: Findin
 
 def _runs_on_published_weights(build: PlannedBuild) -> bool:
     """Returns whether the run stage will start a backend that reads the published weights itself."""
+    if build.engine.folder:
+        return False
     return not get_backend(build.engine.backend).builder and build.stages["run"].action == "run"
 
 
@@ -70,6 +72,10 @@ def _disk_uses(builds: Sequence[PlannedBuild], cache_dir: Path) -> Iterator[_Dis
         backend = get_backend(engine.backend)
         if _runs_on_published_weights(build):
             yield from _pending_download(model, backend.weight_dtype(engine))
+
+        if engine.folder and stages["build"].action == "build" and model.weights != RANDOM_WEIGHTS:
+            yield from _pending_download(model, model.published_dtype)
+            yield _DiskUse(name, cache_dir, _engine_bytes(engine))
 
         convert = stages["convert"]
         if convert.action == "build" and convert.key not in converted_keys:

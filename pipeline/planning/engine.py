@@ -67,6 +67,8 @@ def engine_factory(
             generation_config=model.generation_config,
             lossless_dtype=lossless_dtype,
         )
+        if backend.folder_builder and (quantization or model.adapter):
+            engine = backend.folder_builder.describe(engine, model, config)
         return backend.describe(engine, config.settings, device)
 
     return make_engine

@@ -64,6 +64,8 @@ def open_engine(config: Config, folder: str, *, key: str = "engine", model_key: 
         tokenizer=tokenizer,
         tokenizer_files=tokenizer_files,
         generation_config=spec.generation_config,
+        outlined=spec.folder.outlined if spec.folder else None,
+        built_folder=spec.folder,
     )
     return GivenEngine(path, manifest.key, spec, model)
 
@@ -82,10 +84,13 @@ def _read_engine(config: Config, key: str, path: Path) -> tuple[Manifest, Engine
         advice = f"Drop {key}= to build a new one"
         raise Refused(config.problem(key, f"cannot be used: {error}", advice=advice)) from None
 
-    builder = get_backend(spec.backend).builder
-    newest_versions = builder.versions if builder else {}
+    backend = get_backend(spec.backend)
+    builder = backend.builder
+    any_builder = builder or backend.folder_builder
+    newest_versions = any_builder.versions if any_builder else {}
+    built_versions = spec.folder.versions if spec.folder else spec.versions
     for name, newest in newest_versions.items():
-        version = spec.versions.get(name, newest)
+        version = built_versions.get(name, newest)
         if int(version) > int(newest):
             cause = f"has {name} version {version}, and this release reads up to {newest}"
             raise Refused(config.problem(key, cause, advice=f"Upgrade it, or drop {key}= to build a new one"))

@@ -1,6 +1,7 @@
 """The model step: reads the model that the settings name, or the engine that `engine=` gives."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -19,6 +20,7 @@ from pipeline.store.digests import digest_of
 from pipeline.store.files import absolute
 
 _KEYS_THAT_NAME_A_MODEL = ("model.source", "model.revision", "model.adapter", "model.tokenizer")
+_KEYS_THAT_A_FOLDER_FIXES = ("backend.name", "model.weights", "dtype.weights", "dtype.group_size", "dtype.method")
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class ResolvedModel:
 
     model: Model
     given: GivenEngine | None = None  # the engine that `engine=` gives
+    given_folder: GivenEngine | None = None  # in its place, a Hugging Face folder, which fixes no layout or limit
 
     @property
     def given_spec(self) -> EngineSpec | None:
@@ -38,6 +41,21 @@ def plan_model(config: Config, findings: Findings) -> ResolvedModel:
     if config.settings.engine:
         return _resolve_given_engine(config, config.settings.engine, findings)
     return ResolvedModel(_resolve_published_model(config, findings))
+
+
+def with_folder_settings(config: Config, model: ResolvedModel) -> Config:
+    """Returns the config with the backend and the quantization of the folder that `engine=` gives, if it gives one."""
+    if not model.given_folder:
+        return config
+    return config.with_values(_built_settings(model.given_folder.spec))
+
+
+def _built_settings(engine: EngineSpec) -> dict[str, Any]:
+    """Returns the settings that cannot change once the engine is built, by dotted key."""
+    settings = fixed_settings(engine)
+    if not engine.folder:
+        return settings
+    return {key: value for key, value in settings.items() if key in _KEYS_THAT_A_FOLDER_FIXES}
 
 
 def resolve_model_cached(
@@ -118,12 +136,14 @@ def _resolve_given_engine(config: Config, folder: str, findings: Findings) -> Re
     if not given.model.tokenizer_files and given.model.weights != RANDOM_WEIGHTS:
         advice = "Build it again with model.tokenizer"
         findings.add_obstacles("run", config.problem("engine", "has no tokenizer", advice=advice))
+    if given.spec.folder:
+        return ResolvedModel(given.model, given_folder=given)
     return ResolvedModel(given.model, given)
 
 
 def _check_stated_settings(config: Config, engine: EngineSpec, findings: Findings) -> None:
     """Adds a problem for each stated setting that differs from the one that the engine was built with."""
-    for key, built_value in fixed_settings(engine).items():
+    for key, built_value in _built_settings(engine).items():
         value = config.values[key]
         if value == "max":
             value = engine.model.max_positions
@@ -150,7 +170,7 @@ def _check_stated_model(config: Config, given: GivenEngine, findings: Findings) 
             adapter=settings.adapter or built.source.adapter,
         )
     own_findings = Findings()
-    stated = resolve_model_cached(config, settings, own_findings)
+    stated = resolve_model_cached(config, settings, own_findings, converted=not given.spec.folder)
     own_findings.check()
 
     can_compare = stated.weights != UNAVAILABLE_WEIGHTS and built.weights != RANDOM_WEIGHTS

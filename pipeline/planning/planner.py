@@ -19,7 +19,7 @@ from pipeline.forecast.other_backends import fewer_gpus_notes
 from pipeline.planning.deployment import ResolvedEngine, plan_engine
 from pipeline.planning.generation import needs_whole_answers
 from pipeline.planning.hardware import ResolvedHardware, first_local_gpu, plan_hardware
-from pipeline.planning.model import ResolvedModel, plan_model
+from pipeline.planning.model import ResolvedModel, plan_model, with_folder_settings
 from pipeline.planning.stages import ResolvedStages, plan_stages
 from pipeline.planning.workload import ResolvedWorkload, plan_workload, secret_problem
 from pipeline.redaction import keys_broken_by_masking
@@ -79,6 +79,7 @@ def _decide(config: Config, purpose: _Purpose) -> Plan:
 
     with findings.stop_if_refused():
         model = plan_model(config, findings)
+        config = with_folder_settings(config, model)
         hardware = plan_hardware(config, model, findings)
     workload = plan_workload(config, model, hardware, given_prompts, findings, for_server=purpose.for_server)
     engine = plan_engine(model, hardware, workload, findings, until=purpose.until, is_trial=purpose.is_trial)

@@ -27,7 +27,7 @@ def why_not_rebuildable(plan: Plan, *, draft: bool = False) -> str | None:
         settings = ModelSettings(source.name, source.revision, adapter=source.adapter)
 
     try:
-        model = resolve_model(settings, Findings())
+        model = resolve_model(settings, Findings(), converted=not engine.folder)
     except (Refused, OSError):
         model = None
     if model is None or model.weights == UNAVAILABLE_WEIGHTS:

@@ -37,8 +37,9 @@ _SETTING_NAMES = {
     "quantization.method": "dtype.method",
     "kv_cache": "dtype.kv_cache",
     "tokenizer": "model.tokenizer",
+    "folder.side_files": "its config files",
 }
-_DIGEST_INPUTS = ("model.weights", "model.adapter", "model.tokenizer")
+_DIGEST_INPUTS = ("model.weights", "model.adapter", "model.tokenizer", "its config files")
 _DERIVED_PREFIX = "options.profiles."  # these inputs change only with the limits
 _MAX_CHANGES_IN_ONE_MODEL = 3  # an artifact that differs in more of the model's inputs is another model's
 
@@ -63,7 +64,8 @@ def plan_stages(
     settings = engine.config.settings
     output_dir = absolute(settings.output_dir)
     cache_dir = absolute(settings.cache_dir)
-    stages = _stage_plans(engine.spec, model.given, cache_dir, last_stage, has_checks=bool(evaluation.conditions))
+    given = model.given or model.given_folder
+    stages = _stage_plans(engine.spec, given, cache_dir, last_stage, has_checks=bool(evaluation.conditions))
     builds = [PlannedBuild("engine", model.model, engine.spec, stages)]
 
     draft_plan = None
@@ -142,6 +144,10 @@ def _convert_and_build(
     if given:
         reason = "an engine was given"
         return StagePlan("skip", reason), StagePlan("skip", reason, given.key, str(given.path))
+
+    if engine.folder:
+        skipped = StagePlan("skip", "it is not needed: the build reads the published folder")
+        return skipped, _reuse_or_build(CacheEntry(cache_dir, "engine", engine.artifact))
 
     builder = get_backend(engine.backend).builder
     if not builder:

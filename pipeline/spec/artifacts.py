@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 
 import msgspec
 from msgspec import field
+from msgspec.structs import replace
 
 from pipeline.spec.base import Dtype, Frozen, KvCache
 from pipeline.spec.hardware import Target
@@ -96,6 +97,15 @@ class CheckpointSpec(Frozen, frozen=True):
     adapts_parameters: bool = False
 
 
+class FolderSpec(Frozen, frozen=True):
+    """What decides a Hugging Face folder that the build stage writes, beside the weights and their quantization."""
+
+    side_files: str  # a digest of the configs, tokenizer and code that are copied into it
+    dtype: Dtype  # the dtype that its config.json names, and that merged weights are stored in
+    versions: dict[str, str]
+    outlined: str | None = None  # the architecture's name, if no family describes it
+
+
 class EngineSpec(Frozen, frozen=True):
     """All that decides what an engine computes, and so its key in the cache."""
 
@@ -116,6 +126,27 @@ class EngineSpec(Frozen, frozen=True):
     # The narrowest type that holds the checkpoint's float matrices exactly, for a builder that `narrows_floats`, or
     # None if it is not known. It is only for forecasts, and is in no key: a download can make it known.
     lossless_dtype: Dtype | None = None
+    folder: FolderSpec | None = None  # set if the backend loads a folder that we write, in place of the published one
+
+    @property
+    def artifact(self) -> "EngineSpec":
+        """Returns the spec whose digest is the build's cache key.
+
+        A Hugging Face folder serves every layout, limit, device and runtime version, so its spec has none of them.
+        """
+        if not self.folder:
+            return self
+        context_len = self.model.max_positions
+        return EngineSpec(
+            checkpoint=replace(self.checkpoint, parallel=Layout(), dtype=self.folder.dtype, versions={}),
+            backend=self.backend,
+            limits=Limits(max_batch_size=1, max_input_len=context_len, max_seq_len=context_len, max_beam_width=1),
+            quantization=self.quantization,
+            tokenizer=self.tokenizer,
+            end_token_ids=self.end_token_ids,
+            generation_config=self.generation_config,
+            folder=self.folder,
+        )
 
     @property
     def model(self) -> ModelSpec:

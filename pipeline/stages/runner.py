@@ -113,10 +113,9 @@ def build(plan: Plan, observer: Observer) -> bool:
     engine = plan.engine
     cache_dir = Path(plan.cache_dir)
     checkpoint = CacheEntry(cache_dir, "checkpoint", engine.checkpoint).path
-    builder = get_backend(engine.backend).builder
+    backend = get_backend(engine.backend)
 
     def write(folder: Path) -> Sequence[MeasuredMemory] | None:
-        assert builder, "the planner skips this stage for a backend with no builder"
         observer.doing(f"building for {engine.backend}")
         context = BuildContext(
             checkpoint=checkpoint,
@@ -126,11 +125,16 @@ def build(plan: Plan, observer: Observer) -> bool:
             report_status=observer.doing,
             report_progress=observer.progress,
         )
-        measured = builder.build(engine, context)
+        measured = None
+        if backend.builder:
+            measured = backend.builder.build(engine, context)
+        else:
+            assert backend.folder_builder, "the planner skips this stage for a backend that builds nothing"
+            backend.folder_builder.build(plan, context)
         tokenizer.write_files(plan.tokenizer_files, folder)
         return measured
 
-    entry = CacheEntry(cache_dir, "engine", engine)
+    entry = CacheEntry(cache_dir, "engine", engine.artifact)
     was_built = entry.build_if_missing(write, plan.source, observer.doing, base=checkpoint)
     # An engine that does not fit stays in the cache: it is sound, and a larger GPU of the architecture may want it.
     needed_seq_len = (plan.workload.longest or 1) + plan.generation.max_new_tokens

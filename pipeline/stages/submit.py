@@ -113,7 +113,8 @@ def _prefetch_weights(plan: Plan, observer: Observer) -> None:
         spec = build.engine.checkpoint
         is_converted = build.stages["convert"].action == "build"
         is_loaded_as_published = not build.stages["build"].path  # some backends build nothing
-        is_read = is_converted or is_loaded_as_published or (runs_reference and build is plan)
+        is_rewritten = build.engine.folder and build.stages["build"].action == "build"
+        is_read = is_converted or is_loaded_as_published or is_rewritten or (runs_reference and build is plan)
         if spec.weights == RANDOM_WEIGHTS or not is_read:
             continue
 

@@ -232,7 +232,7 @@ def artifact_paths(plan: Plan) -> list[Path]:
         given_engine = plan.settings.get(engine_setting)
         if not given_engine:
             paths.append(CacheEntry(cache_dir, "checkpoint", build_plan.engine.checkpoint).path)
-            paths.append(CacheEntry(cache_dir, "engine", build_plan.engine).path)
+            paths.append(CacheEntry(cache_dir, "engine", build_plan.engine.artifact).path)
             continue
 
         path = Path(given_engine).resolve()

@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from pipeline.backends.base import Backend, GpuSupport
 from pipeline.backends.vllm import memory, rules
+from pipeline.backends.vllm.builder import VllmFolderBuilder
 from pipeline.backends.vllm.installation import vllm_version
 from pipeline.backends.vllm.options import stated_flags
 from pipeline.backends.vllm.runner import VllmRunner
@@ -19,6 +20,7 @@ from pipeline.spec.plan import Findings, Memory
 class VllmBackend(Backend):
     """Describes `backend=vllm`."""
 
+    folder_builder = VllmFolderBuilder()
     runner = VllmRunner()
     device_types = ("gpu", "cpu")
     gpu = GpuSupport(min_sm=75, fp8_kv_cache_min_sm=80, default_batch_size=256)

@@ -56,8 +56,8 @@ class VllmRunner(ExternalRunner):
     def prepare(
         self, plan: Plan, report_status: Callable[[str], None], report_progress: Callable[[int, int], None]
     ) -> None:
-        """Downloads the published model, unless only its preset's shape is used."""
-        if not uses_preset_shape(settings_of(plan)):
+        """Downloads the published model, unless a built folder or a preset's shape is used in its place."""
+        if not plan.engine.folder and not uses_preset_shape(settings_of(plan)):
             fetch_model(plan, report_status)
 
     def load(self, plan: Plan, folder: Path, world: World) -> Runtime:

@@ -27,7 +27,10 @@ _SHUTDOWN_TIMEOUT_S = 10
 
 
 def model_folder(plan: Plan, scratch: Path) -> Path:
-    """Returns the folder that vLLM loads."""
+    """Returns the folder that vLLM loads: the one that the build stage wrote, or else the published one."""
+    built = plan.stages["build"].path
+    if built:
+        return Path(built)
     return local_model_folder(plan, scratch)
 
 

@@ -19,7 +19,7 @@ from pipeline.text import first_line
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _TEKKEN_FILE = "tekken.json"
-_TEMPLATES_FOLDER = "additional_chat_templates"
+TEMPLATES_FOLDER = "additional_chat_templates"
 _PROCESSOR_TEMPLATE_FILE = "chat_template.json"
 _SIDE_FILES = ("config.json", CONFIG, "special_tokens_map.json", "added_tokens.json")
 _TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token")
@@ -141,12 +141,12 @@ def _read_templates(folder: Folder, config: dict[str, Any]) -> dict[str, str]:
 def _read_template_files(folder: Folder) -> dict[str, str]:
     """Returns the chat templates, by name, that are in .jinja files of their own."""
     # A local folder lists only its top level.
-    nested = {f"{_TEMPLATES_FOLDER}/{path.name}" for path in (folder.path / _TEMPLATES_FOLDER).glob("*.jinja")}
+    nested = {f"{TEMPLATES_FOLDER}/{path.name}" for path in (folder.path / TEMPLATES_FOLDER).glob("*.jinja")}
     folder = replace(folder, files=folder.files | nested)
 
     files = {DEFAULT: "chat_template.jinja"}
     for file in sorted(folder.files):
-        match = re.fullmatch(rf"{_TEMPLATES_FOLDER}/([^/]+)\.jinja", file)
+        match = re.fullmatch(rf"{TEMPLATES_FOLDER}/([^/]+)\.jinja", file)
         if match:
             files[match[1]] = file
     return named_templates({name: folder.text(file) for name, file in files.items()})
