@@ -26,7 +26,7 @@ test-slow: $(DEV_INSTALLED) $(CLIENTS)/installed  # published weights, installat
 	$(BIN)/pytest -n 2 --dist loadfile -m "(slow or long) and not (gpu or vllm)" $(ARGS)
 
 test-vllm: $(DEV_INSTALLED)  # against a real server. VLLM=DIR is the virtual environment that has vLLM, for a CPU or a GPU
-	VLLM="$(abspath $(VLLM))" $(BIN)/pytest -m vllm tests/backends/vllm/real $(ARGS)
+	VLLM="$(abspath $(VLLM))" $(BIN)/pytest -m vllm tests/backends/vllm $(ARGS)
 
 test-cuda: $(DEV_INSTALLED)  # what needs a GPU but no TensorRT
 	$(BIN)/pytest -n $(GPU_WORKERS) --dist worksteal -m gpu $(CUDA_TESTS) $(ARGS)

@@ -28,6 +28,7 @@ from pipeline.spec.forecast import PROBED_ROWS, CpuKernel, Probed
 from pipeline.system.host import host_cores
 from tests import tiny as tiny_models
 from tests.machines import machine as machine
+from tests.vllm import any_vllm as any_vllm
 from tests.vllm import real_vllm as real_vllm
 from tests.vllm import standin_vllm as standin_vllm
 from tests.vllm import vllm_starts as vllm_starts

@@ -37,6 +37,15 @@ def real_vllm():
     return str(Path(folder).absolute() / "bin" / "vllm")
 
 
+@pytest.fixture(
+    scope="session",
+    params=[pytest.param("standin_vllm", marks=pytest.mark.long), pytest.param("real_vllm", marks=pytest.mark.vllm)],
+)
+def any_vllm(request):
+    """Each program in turn, so that the same test holds the stand-in to what the real server does."""
+    return request.getfixturevalue(request.param)
+
+
 @pytest.fixture
 def vllm_starts(tmp_path, monkeypatch):
     """vllm_starts() returns the arguments, environment and process ids of each start of the stand-in so far."""

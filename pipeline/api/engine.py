@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from pipeline.config.json_schema import read_schema
 from pipeline.config.schema import PromptSettings
+from pipeline.errors import Problem, Refused
 from pipeline.launch.ranks import Ranks
 from pipeline.models import tokenizer
 from pipeline.planning.generation import SCHEMA_ANSWER_TOKENS
@@ -73,5 +74,10 @@ class Engine:
             texts = [texts]
         encoded = check_each(texts, "Text", self._validator.encode_for_scoring)
         check_scoring(max(map(len, encoded), default=0), self.plan.engine)
+        backend = self._validator.backend
+        if logits and backend.runner.max_top_logprobs:
+            raise Refused(
+                Problem(f"backend={backend.name} gives log probabilities, but no logits", advice="Drop logits")
+            )
         answers = dict(self._ranks.answers(ScoreRequest(ids, keep_logits=logits) for ids in encoded))
         return [answers[index] for index in range(len(encoded))]

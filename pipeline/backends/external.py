@@ -174,6 +174,10 @@ class ExternalRuntime(ABC):
         """Returns 0, since the engine does not say which of its requests are running."""
         return 0
 
+    def reported_kv_cache_tokens(self) -> int | None:
+        """Returns the tokens that the engine says its KV cache holds, or None if it does not say."""
+        return None
+
     def submit(self, request_id: int, request: Request) -> None:
         """Queues a request. A later `step` hands it to the engine."""
         self._waiting[request_id] = request

@@ -14,7 +14,14 @@ from pipeline.cli.terminal import Terminal
 from pipeline.errors import Failed
 from pipeline.evaluation.answer_faults import CUT_ANSWERS, EMPTY_ANSWERS
 from pipeline.evaluation.checks import planned_checks
-from pipeline.evaluation.metrics import ACCEPTANCE_RATE, CACHED_TOKENS, DRAFT_TOKENS, PREEMPTIONS
+from pipeline.evaluation.metrics import (
+    ACCEPTANCE_RATE,
+    CACHED_TOKENS,
+    DRAFT_TOKENS,
+    KV_CACHE_FORECAST,
+    KV_CACHE_TOKENS,
+    PREEMPTIONS,
+)
 from pipeline.spec.artifacts import RANDOM_WEIGHTS
 from pipeline.spec.plan import Plan, Stage
 from pipeline.spec.record import StageResult, is_unchecked
@@ -171,7 +178,7 @@ def _show_answer_faults(terminal: Terminal, run: Run) -> None:
 
 
 def _saving_lines(metrics: Mapping[str, float]) -> Iterator[Line]:
-    """Yields a line each for speculation, prefix reuse and preemption, where the run had any."""
+    """Yields a line each for speculation, prefix reuse, the KV cache's size and preemption, where the run had any."""
     if ACCEPTANCE_RATE.name in metrics:
         guessed = pluralize(int(metrics[DRAFT_TOKENS.name]), "guessed token")
         yield Line("guesses", f"{metrics[ACCEPTANCE_RATE.name]:.0%} of {guessed} were right")
@@ -181,6 +188,11 @@ def _saving_lines(metrics: Mapping[str, float]) -> Iterator[Line]:
     num_cached_tokens = int(metrics.get(CACHED_TOKENS.name, 0))
     if num_cached_tokens:
         yield Line("prefixes", f"{pluralize(num_cached_tokens, 'prompt token')} reused")
+    if KV_CACHE_TOKENS.name in metrics:
+        capacity = f"holds {metrics[KV_CACHE_TOKENS.name]:,.0f} tokens"
+        if KV_CACHE_FORECAST.name in metrics:
+            capacity += f"; the forecast was {metrics[KV_CACHE_FORECAST.name]:,.0f}"
+        yield Line("KV cache", capacity)
     num_preemptions = int(metrics.get(PREEMPTIONS.name, 0))
     if num_preemptions:
         yield Line("KV cache", f"was full, which caused {pluralize(num_preemptions, 'preemption')}")

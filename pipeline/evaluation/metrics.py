@@ -48,7 +48,17 @@ ACCEPTANCE_RATE = Metric("acceptance_rate", heading="accepted")
 DRAFT_TOKENS = Metric("guessed_tokens", "tokens")
 CACHED_TOKENS = Metric("cached_tokens", "tokens")
 PREEMPTIONS = Metric("preemptions", better="lower")
-STAGE_METRICS = (ENGINE_SIZE, ACCEPTANCE_RATE, DRAFT_TOKENS, CACHED_TOKENS, PREEMPTIONS)
+KV_CACHE_TOKENS = Metric("kv_cache_tokens", "tokens")  # of one replica, as an engine that sizes its own cache reports
+KV_CACHE_FORECAST = Metric("kv_cache_tokens_forecast", "tokens")
+STAGE_METRICS = (
+    ENGINE_SIZE,
+    ACCEPTANCE_RATE,
+    DRAFT_TOKENS,
+    CACHED_TOKENS,
+    PREEMPTIONS,
+    KV_CACHE_TOKENS,
+    KV_CACHE_FORECAST,
+)
 
 
 def noise_margin(metric: str, ours: Mapping[str, float], theirs: Mapping[str, float]) -> float:

@@ -48,6 +48,13 @@ class StartupActivity:
 
 
 @dataclass(frozen=True)
+class KvCacheReport:
+    """Gives the tokens that a replica's KV cache holds, where the engine has sized that itself."""
+
+    num_tokens: int
+
+
+@dataclass(frozen=True)
 class RankStatus:
     """A rank's answer to GET_STATUS or DUMP_STACKS."""
 

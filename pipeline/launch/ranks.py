@@ -108,6 +108,11 @@ class Ranks:
         """Returns the replicas that take requests. Those that an engine starts itself all fail together."""
         return len(self._live_replicas()) * self._plan.replicas // self._plan.num_jobs
 
+    @property
+    def kv_cache_tokens(self) -> int | None:
+        """Returns the tokens that a replica's KV cache holds, if the engine sized that itself and has said."""
+        return self._replicas[0].supervisor.kv_cache_tokens
+
     def peak_memory_bytes(self) -> list[int]:
         """Asks each rank of each live replica for its peak memory, and returns the bytes. Raises Failed if one dies."""
         return [peak for replica in self._live_replicas() for peak in replica.supervisor.peak_memory_bytes()]

@@ -64,6 +64,7 @@ class Supervisor:
         self._links: list[Link] = []  # each rank's control link, and rank 0's request link
         self._outbox: Outbox | None = None  # sends on the request link, once rank 0 has opened it
         self._unreported_activities: list[str] = []
+        self.kv_cache_tokens: int | None = None  # as an engine that sizes its own cache has reported it
         self._state_changed = threading.Condition()
         self._should_stop_watching = False
         self._asked_ranks_to_stop = False
@@ -271,6 +272,8 @@ class Supervisor:
                 self._ranks_by_link[link].joined = message
             case StartupActivity():
                 self._unreported_activities.append(message.description)
+            case messages.KvCacheReport():
+                self.kv_cache_tokens = message.num_tokens
             case RankStatus():
                 self._ranks_by_link[link].status = message
             case RankError():

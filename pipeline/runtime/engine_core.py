@@ -72,6 +72,9 @@ class Runtime(Protocol):
     def device_memory(self) -> int | None:
         """Returns the most bytes that this rank has held on its GPU, or None if it has no GPU."""
 
+    def reported_kv_cache_tokens(self) -> int | None:
+        """On rank 0: returns the tokens that a replica's KV cache holds, if the engine sized that itself and says."""
+
 
 class LoadContext(NamedTuple):
     """What a backend needs to open an executor, for the plan's own engine or for its draft model's."""
@@ -132,6 +135,9 @@ class EngineCore(Scheduler):
         self.idle_followers = self._lockstep.idle_followers
         self.stop = self._lockstep.stop
         self.device_memory = executor.device_memory
+
+    def reported_kv_cache_tokens(self) -> None:
+        """Returns None, since the Plan has sized this KV cache."""
 
     def follow(self) -> None:
         """On any rank but 0: warms up, and then takes part in each step until rank 0 calls `stop`."""

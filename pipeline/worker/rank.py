@@ -138,6 +138,9 @@ def _serve(runtime: Runtime, plan: Plan, world: World, control: ControlLink, add
     if plan.device.is_gpu:
         control.send(StartupActivity("warming up the GPU, which compiles kernels the first time"))
     runtime.warm_up()
+    kv_cache_tokens = runtime.reported_kv_cache_tokens()
+    if kv_cache_tokens:
+        control.send(messages.KvCacheReport(kv_cache_tokens))
     control.send(messages.READY)
     _run_step_loop(runtime, control, address)
 

@@ -138,8 +138,8 @@ class VllmRuntime(ExternalRuntime):
             return server.exit_failure(self._server)
         return error
 
-    def kv_cache_tokens(self) -> int | None:
-        """Returns the tokens that vLLM says its KV cache holds, or None if its metrics do not say."""
+    def reported_kv_cache_tokens(self) -> int | None:
+        """Returns the tokens that vLLM says a replica's KV cache holds, or None if its metrics do not say."""
         match = _KV_CAPACITY.search(self._client.read_text("/metrics"))
         return int(match[1]) if match else None
 
