@@ -291,6 +291,8 @@ class OpenAIClient:
             return msgspec.json.decode(data, type=struct_type)
         except _DECODE_ERRORS:
             message = self._error_message(data)
+            if _streamed_error_status(data) in _REJECTED_STATUSES:
+                raise RequestRejected(message) from None
             raise Failed(f"{self.base_url}{route} did not answer in OpenAI's format: {message}.") from None
 
     def _error_message(self, data: bytes) -> str:
@@ -313,6 +315,14 @@ class OpenAIClient:
             text = text.replace(_escape_as_json(self._api_key), _MASK)
             text = text.replace(self._api_key, _MASK)
         return shorten(text, _MAX_MESSAGE_CHARS).rstrip(".")
+
+
+def _streamed_error_status(data: bytes) -> object:
+    """Returns the code in an error body, or None. vLLM makes some of its checks only once a stream has begun."""
+    try:
+        return msgspec.json.decode(data)["error"]["code"]
+    except (*_DECODE_ERRORS, LookupError, TypeError):
+        return None
 
 
 def _escape_as_json(text: str) -> str:

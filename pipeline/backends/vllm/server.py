@@ -23,6 +23,7 @@ from pipeline.system.processes import ChildProcess
 # On one host, vLLM's ranks would otherwise listen for each other on the address that faces the network.
 _LOOPBACK_ENV = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 _EXCEPTION = re.compile(r"(?:^|[\])] +)([\w.]*(?:Error|Exception): .*|vllm.*: error: .*)")
+_HARMLESS = re.compile("WARNING|VLLMValidationError")  # the second is about one request
 _SHUTDOWN_TIMEOUT_S = 10
 
 
@@ -92,7 +93,7 @@ def root_cause(server: ChildProcess) -> str | None:
 
     The later ones come from its other processes, and say only that the engine has died.
     """
-    lines = [line for line in server.output() if "WARNING" not in line]
+    lines = [line for line in server.output() if not _HARMLESS.search(line)]
     for index, line in enumerate(lines):
         match = _EXCEPTION.search(line)
         if not match:

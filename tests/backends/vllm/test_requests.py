@@ -53,9 +53,11 @@ def test_penalties_and_biases(engine, llama):
 
 
 def test_beams(engine, llama):
-    expected = llama.generate(PROMPT, 10, num_beams=3)
-    assert expected != llama.generate(PROMPT, 10)
-    assert tokens(engine, num_beams=3) == expected
+    prompts = [LONG_TEXT[:length] for length in range(3, 7)]
+    expected = [llama.generate(prompt, 8, num_beams=3, eos_token_id=None) for prompt in prompts]
+    assert expected != [llama.generate(prompt, 8) for prompt in prompts]
+    rows = engine.generate(prompts, max_new_tokens=8, num_beams=3, ignore_eos=True)
+    assert [row.token_ids for row in rows] == expected
 
 
 def test_a_beam_that_comes_whole_has_no_time_between_tokens(engine):

@@ -166,7 +166,10 @@ def serve(arguments):
         try:
             completion = Completion(engine, body)
         except Rejected as error:
-            return JSONResponse({"error": {"message": str(error)}}, 400)
+            refusal = {"error": {"message": str(error), "code": 400}}
+            if body.get("stream") and "max allowed" in str(error):  # the engine checks that, once the stream has begun
+                return PlainTextResponse(f"data: {json.dumps(refusal)}\n\ndata: [DONE]\n\n")
+            return JSONResponse(refusal, 400)
         if body.get("stream"):
             return StreamingResponse(completion.events(), media_type="text/event-stream")
         return JSONResponse(await run_in_threadpool(completion.whole))
