@@ -212,6 +212,10 @@ class Runner(ABC):
     ) -> None:
         """Fetches or compiles what the ranks will load. The driver calls this before it starts them."""
 
+    def shared_files(self, plan: Plan) -> dict[Path, str]:
+        """Returns a name for messages, by path, for each file beyond the built engine that every host must read."""
+        return {}
+
     def prepare_probe(self) -> None:  # noqa: B027
         """Compiles what `cpu_probe` will time, and logs that. The probe itself would do it unseen."""
 

@@ -1,6 +1,7 @@
 """Communication between the ranks of one engine, over MPI. A single rank needs no MPI library."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,12 @@ class World:
             return [message]
         return list(self._blocking_call(self._host_comm.allgather, message))
 
+    def gather_everywhere(self, message: Any) -> list[Any]:
+        """Returns the messages of all the ranks, on every rank."""
+        if self.size == 1:
+            return [message]
+        return list(self._blocking_call(self._world_comm.allgather, message))
+
     def send_next(self, hidden: Array) -> None:
         """Sends hidden states to this rank's counterpart in the next pipeline stage."""
         self._blocking_call(self._world_comm.Send, hidden.view(np.uint8), self.rank + self.layout.tp)
@@ -91,10 +98,10 @@ class World:
             self._blocking_call(self._world_comm.Recv, slices[-1], rank)
         return np.concatenate(slices, axis=-1)
 
-    def barrier(self) -> None:
-        """Sleeps until every rank has called this. MPI's blocking barrier would burn a core for as long as it waits."""
+    def barrier(self, pause: Callable[[], None] = lambda: time.sleep(_IDLE_POLL_S)) -> None:
+        """Calls `pause` until every rank has called this. MPI's blocking barrier would burn a core while it waits."""
         if self.size > 1:
-            self._blocking_call(_sleep_until_complete, self._world_comm.Ibarrier())
+            self._blocking_call(_pause_until_complete, self._world_comm.Ibarrier(), pause)
 
     def _blocking_call(self, call: Any, *arguments: Any) -> Any:
         """Returns the result of a blocking call, and marks this rank as waiting meanwhile."""
@@ -104,7 +111,7 @@ class World:
         return result
 
 
-def _sleep_until_complete(request: Any) -> None:
+def _pause_until_complete(request: Any, pause: Callable[[], None]) -> None:
     """Polls an MPI request until it completes."""
     while not request.Test():
-        time.sleep(_IDLE_POLL_S)
+        pause()

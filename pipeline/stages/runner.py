@@ -41,8 +41,10 @@ def check_hosts_early(plan: Plan) -> None:
     """
     if plan.stages["run"].action != "run" or plan.launch.job:
         return
-    is_built = plan.stages["build"].action != "build"
-    check_hosts(plan.launch, _engine_manifests(plan) if is_built else {})
+    files = get_backend(plan.engine.backend).runner.shared_files(plan)
+    if plan.stages["build"].action != "build":
+        files |= _engine_manifests(plan)
+    check_hosts(plan.launch, files)
 
 
 def run_stages(journal: Journal) -> RunResult:

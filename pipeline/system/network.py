@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import psutil
 
@@ -22,6 +22,12 @@ def address_towards(hosts: Iterable[str]) -> tuple[str, str]:
             if not address.startswith("127."):
                 return address, address
     return "", socket.gethostname()  # only ssh or Slurm knows the hosts by these names, so listen everywhere
+
+
+def free_ports(address: str, count: int) -> list[int]:
+    """Returns this many different ports that nothing listens on at this address."""
+    with ExitStack() as listeners:
+        return [listeners.enter_context(socket.create_server((address, 0))).getsockname()[1] for _ in range(count)]
 
 
 def interface_with(address: str) -> str | None:

@@ -10,6 +10,7 @@ from pipeline.backends.external import ExternalRunner
 from pipeline.backends.published import fetch_model, uses_preset_shape
 from pipeline.backends.vllm import kv_cache, memory
 from pipeline.backends.vllm.arguments import MAX_LOGPROBS
+from pipeline.backends.vllm.installation import vllm_command
 from pipeline.backends.vllm.nodes import node_sizes
 from pipeline.backends.vllm.options import VllmOptions
 from pipeline.backends.vllm.sampling import generation_problems, sampler_problems
@@ -60,9 +61,17 @@ class VllmRunner(ExternalRunner):
         if not plan.engine.folder and not uses_preset_shape(settings_of(plan)):
             fetch_model(plan, report_status)
 
+    def shared_files(self, plan: Plan) -> dict[Path, str]:
+        """Returns the program and a local model's config. A host downloads a model of the hub that it lacks."""
+        program = Path(vllm_command(settings_of(plan))[0])
+        files = {program: f"{program.name} of backend.command"}
+        if not plan.stages["build"].path:
+            files[Path(plan.source.name, "config.json")] = "the model"
+        return {path: name for path, name in files.items() if path.is_absolute() and path.exists()}
+
     def load(self, plan: Plan, folder: Path, world: World) -> Runtime:
         """Starts vLLM, and returns the runtime once the server answers."""
         from pipeline.backends.vllm.runtime import VllmRuntime
 
         rank_log = Path("/proc/self/fd/1").resolve()  # a failure names that log, so vLLM's output belongs in it
-        return VllmRuntime(plan, rank_log)
+        return VllmRuntime(plan, rank_log, world)

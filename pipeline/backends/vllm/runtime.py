@@ -2,7 +2,6 @@
 
 import re
 import secrets
-import socket
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -16,16 +15,19 @@ from pipeline.backends.published import load_published_tokenizer
 from pipeline.backends.vllm import completions, server
 from pipeline.backends.vllm.arguments import STRUCTURED_OUTPUT_FLAGS, Flags, engine_flags
 from pipeline.backends.vllm.options import LIBRARY
+from pipeline.backends.vllm.rendezvous import meet_other_nodes, uses_network
 from pipeline.client import OpenAIClient, RequestRejected
 from pipeline.errors import Failed
 from pipeline.runtime.stop_checker import StopChecker
+from pipeline.runtime.world import World
 from pipeline.spec.plan import Plan
 from pipeline.spec.work import GenerateRequest, Generation, ScoreRequest
 from pipeline.system.gpus import survey_gpus
 from pipeline.system.host import peak_rss_bytes
+from pipeline.system.network import free_ports
 
 _HOST = "127.0.0.1"
-_STARTUP_POLL_S = 0.1
+_SERVER_POLL_S = 0.1
 _OUTPUT_POLL_S = 0.002  # new requests are taken between steps, so this is the longest that one waits for its turn
 _NO_TIMEOUT_S = 1e6  # a request may wait long in vLLM's queue. A stall is judged by the outputs of all requests
 _LOG_FLUSH_S = 0.5  # how long a dying server gets to log why
@@ -37,34 +39,49 @@ class VllmRuntime(ExternalRuntime):
 
     library = LIBRARY
 
-    def __init__(self, plan: Plan, log: Path) -> None:
-        """Starts the server, which writes to `log`. `warm_up` waits until it answers."""
+    def __init__(self, plan: Plan, log: Path, world: World) -> None:
+        """Starts this host's node of the server, which writes to `log`. `warm_up` waits until node 0 answers."""
         self._plan = plan
+        self._world = world
+        node = meet_other_nodes(plan, world)
         self._scratch = TemporaryDirectory(prefix="vllm-")
-        port = _free_port()
+        (port,) = free_ports(_HOST, 1)
         api_key = secrets.token_hex(16)  # with it, no other server that took the port is mistaken for this one
-        flags = _client_flags(plan) | {"host": _HOST, "port": port}
-        self._server = server.start_server(plan, flags, {"VLLM_API_KEY": api_key}, Path(self._scratch.name), log)
+        flags = _client_flags(plan) | node.flags
+        if world.rank == 0:
+            flags |= _api_server_flags(plan, port)
+        env = node.env | {"VLLM_API_KEY": api_key}
+        self._server = server.start_server(plan, flags, env, Path(self._scratch.name), log)
         self._client = OpenAIClient(f"http://{_HOST}:{port}", _NO_TIMEOUT_S, api_key, use_proxy=False)
 
         super().__init__(plan.engine, load_published_tokenizer(plan))
+        self._max_running = plan.concurrency  # the one server has every replica behind it
         self._events: SimpleQueue[tuple[int, EngineEvent] | Exception] = SimpleQueue()
         self._last_progress_time = time.monotonic()
 
     def warm_up(self) -> None:
         """Waits until the server answers, and generates two tokens. Raises Failed if the server ends instead."""
         while not self._is_healthy():
-            if self._server.process.poll() is not None:
-                raise server.exit_failure(self._server)
-            server.confine_ranks_to_loopback(self._server)
-            time.sleep(_STARTUP_POLL_S)
-        server.confine_ranks_to_loopback(self._server)
+            self._watch_server()
+            self._confine_ranks()
+        self._confine_ranks()
 
         request = GenerateRequest((0,), Generation(min(2, self._engine.limits.max_seq_len - 1)), reuse_prefix=False)
         try:
             list(completions.generate(self._client, completions.completion_body(request, end_ids=())))
         except Failed as error:
             raise self._server_failure(error) from None
+
+    def _watch_server(self) -> None:
+        """Raises Failed if the server has ended, and otherwise sleeps briefly."""
+        if self._server.process.poll() is not None:
+            raise server.exit_failure(self._server)
+        time.sleep(_SERVER_POLL_S)
+
+    def _confine_ranks(self) -> None:
+        """Keeps other machines away from vLLM's ranks, unless some of its nodes are on them."""
+        if not uses_network(self._plan):
+            server.confine_ranks_to_loopback(self._server)
 
     def _is_healthy(self) -> bool:
         """Returns whether the server says that it is ready."""
@@ -152,13 +169,18 @@ class VllmRuntime(ExternalRuntime):
         return max((gpu.memory - survey.free_bytes(gpu) for gpu in gpus), default=None)
 
     def stop(self) -> None:
-        """Shuts the server and its ranks down."""
-        server.stop_server(self._server)
-        self._scratch.cleanup()
+        """Shuts the server and its ranks down, on every host."""
+        self._world.barrier()  # first, or the other hosts would take the end of their nodes for a failure
+        self._stop_node()
 
     def follow(self) -> None:
-        """Raises AssertionError. We start no other rank, so nothing calls this."""
-        raise AssertionError("the other ranks are vLLM's own")
+        """Supervises this host's headless node until rank 0 stops. Raises Failed if the node ends before that."""
+        self._world.barrier(self._watch_server)
+        self._stop_node()
+
+    def _stop_node(self) -> None:
+        server.stop_server(self._server)
+        self._scratch.cleanup()
 
 
 def _client_flags(plan: Plan) -> Flags:
@@ -172,8 +194,9 @@ def _client_flags(plan: Plan) -> Flags:
     return flags
 
 
-def _free_port() -> int:
-    """Returns a port on loopback that nothing listens on."""
-    with socket.create_server((_HOST, 0)) as listener:
-        port: int = listener.getsockname()[1]
-    return port
+def _api_server_flags(plan: Plan, port: int) -> Flags:
+    """Returns the flags of node 0's API server."""
+    flags: Flags = {"host": _HOST, "port": port}
+    if plan.replicas > 1:  # vLLM would start a process for each replica, and each would balance only its own requests
+        flags["api-server-count"] = 1
+    return flags

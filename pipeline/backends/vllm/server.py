@@ -13,6 +13,7 @@ from pipeline.backends.published import local_model_folder, published_tokenizer_
 from pipeline.backends.vllm.arguments import NO_TELEMETRY_ENV, Flags, command_words, engine_flags
 from pipeline.backends.vllm.installation import vllm_command
 from pipeline.backends.vllm.options import LIBRARY
+from pipeline.backends.vllm.rendezvous import uses_network
 from pipeline.config import settings_of
 from pipeline.errors import Failed
 from pipeline.models import tokenizer
@@ -37,7 +38,9 @@ def model_folder(plan: Plan, scratch: Path) -> Path:
 
 def server_env(plan: Plan) -> dict[str, str]:
     """Returns the environment variables that vLLM is started with, beside those that it inherits."""
-    env = NO_TELEMETRY_ENV | _LOOPBACK_ENV
+    env = dict(NO_TELEMETRY_ENV)
+    if not uses_network(plan):
+        env |= _LOOPBACK_ENV
     if plan.device.is_gpu:
         return env | visible_devices_env(plan.launch.devices)
     # Left to bind its threads, vLLM wants a NUMA node for each rank.

@@ -11,6 +11,7 @@ from pathlib import Path
 import yaml
 
 import vllm
+from vllm import nodes
 
 _INTEGERS = """
 port tensor-parallel-size pipeline-parallel-size data-parallel-size data-parallel-size-local data-parallel-start-rank
@@ -79,7 +80,9 @@ def main():
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     try:
         if arguments.headless:
-            sys.exit(engine.wait())
+            nodes.follow(arguments)
+        if (arguments.nnodes or 1) > 1:
+            _connections = nodes.lead(arguments)
         from vllm.server import serve
 
         serve(arguments)
