@@ -10,7 +10,7 @@ from pipeline.errors import Fix, Problem, Refused
 from pipeline.launch.placement import RanksByHost, check_room, describe_degrees, even_ranks_per_host, place_replicas
 from pipeline.spec.launch import Host
 from pipeline.spec.model import Layout
-from pipeline.text import join_first
+from pipeline.text import join_first, pluralize
 
 
 @dataclass(frozen=True)
@@ -72,12 +72,11 @@ class NodeTopology(Topology):
         if placement:
             return [placement]
 
-        sizes = sorted(self.host_sizes(self.num_replicas))
-        splits = [f"{self.num_ranks // size} × {size}" for size in sizes]
-        cause = (
-            f"can be started only with hosts × ranks of {join_first(splits)}, "
-            f"and {hosts_description} has room for none of those"
-        )
+        splits = []
+        for size in sorted(self.host_sizes(self.num_replicas)):
+            splits.append(f"{pluralize(self.num_ranks // size, 'host')} with {pluralize(size, 'rank')}")
+        cause = f"must be split over hosts in one of the engine's ways ({join_first(splits)})"
+        cause += f", and {hosts_description} has room for none of them"
         subject = describe_degrees(self.layout, self.num_replicas)
         fixes = self._fewer_replicas_fixes(capacity)
         raise Refused(Problem(cause, fixes, advice, value=self.num_ranks, subject=subject))

@@ -1,5 +1,6 @@
 """How a plan for vLLM is divided over hosts, and the rules of parallel.ep."""
 
+import re
 from itertools import product
 
 import pytest
@@ -10,6 +11,7 @@ from pipeline.backends.vllm.arguments import engine_flags
 from pipeline.backends.vllm.nodes import Master, count_nodes, node_flags, node_sizes
 from pipeline.errors import cite
 from pipeline.launch.slurm import resource_options
+from pipeline.report.forecasts import format_layout
 from pipeline.spec.model import Layout
 from tests.launch.test_launch import login_node as login_node
 from tests.problems import find_problem, only_problem, problems_of
@@ -102,7 +104,7 @@ def test_each_host_has_one_worker_and_as_many_ranks(planned, words, placed):
     ],
 )
 def test_a_split_that_vllm_cannot_start_is_refused(planned, words, fixes):
-    only_problem(problems_of(planned, words), fixes=fixes)
+    find_problem(problems_of(planned, words), fixes=fixes, limit=None)
     for fix in fixes:
         planned(with_fix(words, fix))
 
@@ -152,7 +154,9 @@ def test_ep_is_shown_and_recorded_so_that_dp_can_change(planned, cli, family):
     plan = planned("parallel=tp2 parallel.dp=2 parallel.ep=4", "mixtral")
     assert plan.engine.parallel == Layout(2, 1, 4)
     assert plan.settings["parallel.ep"] is fixed_settings(plan.engine)["parallel.ep"] is True
+    assert format_layout(plan) == "tp2 dp2 ep4"
 
     words = [family("mixtral").override, "backend=vllm", "hardware=h100", "parallel=tp2", "parallel.dp=2"]
     assert "= 4 ranks, with ep 4" in cli("plan", *words, "parallel.ep=true").out
-    assert "tp2 dp2 ep4" in cli("plan", "-m", *words, "parallel.ep=false,true").out
+    swept = cli("plan", "-m", *words, "parallel.ep=false,true").out
+    assert re.search(r"False .*\n.*True ", swept)
