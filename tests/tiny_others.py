@@ -1,10 +1,12 @@
-"""Tiny random models of architectures that our decoder lacks. Their shapes suit vLLM's CPU kernels."""
+"""Tiny random models of architectures that our decoder lacks. A docstring says if vLLM has run one on a CPU."""
+
+from copy import deepcopy
 
 import pytest
 import torch
 import transformers
 
-from tests.tiny import EOS, SHAPE, Tiny, save_tokenizer
+from tests.tiny import EOS, SHAPE, Tiny, respelt, save_tokenizer
 
 _SHAPE = SHAPE | {"hidden_size": 128, "intermediate_size": 128, "num_attention_heads": 4}
 _HYBRID = _SHAPE | {
@@ -19,6 +21,40 @@ _EXPERTS = {
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 64,
     "shared_expert_intermediate_size": 64,
+}
+_ROUTED = {
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "first_k_dense_replace": 1,
+    "n_group": 1,
+    "topk_group": 1,
+}
+_QWEN_ROPE = {
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.5,
+        "mrope_interleaved": True,
+        "mrope_section": [3, 3, 2],
+    }
+}
+_QWEN_VISION = {
+    "depth": 1,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_heads": 2,
+    "num_position_embeddings": 4,
+    "out_hidden_size": 128,
+    "patch_size": 2,
+}
+_VISION = {
+    "num_hidden_layers": 1,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_attention_heads": 2,
+    "image_size": 8,
+    "patch_size": 2,
 }
 _SPREAD = 0.06  # larger weights would amplify the rounding of bfloat16 beyond a trained model's
 
@@ -48,7 +84,7 @@ def _saved(path, model):
 def _causal(path, model_type, seed, settings):
     _require(model_type)
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(model_type, **settings)
+    config = transformers.AutoConfig.for_model(model_type, **deepcopy(settings))
     return _saved(path, transformers.AutoModelForCausalLM.from_config(config))
 
 
@@ -63,7 +99,10 @@ def nemotron_h(path, seed=0, **changes):
     mamba = {"mamba_num_heads": 4, "mamba_head_dim": 32, "ssm_state_size": 16, "n_groups": 2, "chunk_size": 16}
     experts = {"n_routed_experts": 4, "moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 64}
     settings = shape | mamba | experts | {"head_dim": 32, "hybrid_override_pattern": "M*-"}
-    return _causal(path, "nemotron_h", seed, settings | changes)
+    settings |= changes
+    model = _causal(path, "nemotron_h", seed, settings)
+    pattern = settings["hybrid_override_pattern"]
+    return respelt(model, "layers_block_type", hybrid_override_pattern=pattern, num_hidden_layers=len(pattern))
 
 
 def qwen3_next(path, seed=0, **changes):
@@ -71,24 +110,75 @@ def qwen3_next(path, seed=0, **changes):
     return _causal(path, "qwen3_next", seed, _HYBRID | _EXPERTS | {"partial_rotary_factor": 0.5} | changes)
 
 
-def qwen3_5(path, seed=0, model_type="qwen3_5", **changes):
-    """Linear and full attention, in a wrapper with a vision tower. vLLM needs torchvision for it, even for text."""
+def deepseek_v3(path, seed=0, **changes):
+    """A latent cache (MLA), one dense layer and two with experts."""
+    latent = {"kv_lora_rank": 32, "q_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 32}
+    return _causal(path, "deepseek_v3", seed, _SHAPE | _ROUTED | latent | {"num_key_value_heads": 4} | changes)
+
+
+def glm4_moe(path, seed=0, **changes):
+    return _causal(path, "glm4_moe", seed, _SHAPE | _ROUTED | changes)
+
+
+def minimax_m2(path, seed=0, **changes):
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 2}
+    return _causal(path, "minimax_m2", seed, _SHAPE | experts | {"head_dim": 32} | changes)
+
+
+def ministral3(path, seed=0, **changes):
+    return _causal(path, "ministral3", seed, _SHAPE | {"head_dim": 32} | changes)
+
+
+def _multimodal(path, model_type, seed, text, vision):
     _require(model_type)
-    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
-    rope |= {"mrope_interleaved": True, "mrope_section": [3, 3, 2]}
-    vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "num_position_embeddings": 4}
-    config = transformers.AutoConfig.for_model(
-        model_type,
-        text_config=_HYBRID | {"rope_parameters": rope} | changes,
-        vision_config=vision | {"out_hidden_size": 128, "patch_size": 2},
-        eos_token_id=EOS,
-    )
     torch.manual_seed(seed)
+    parts = {"text_config": text, "vision_config": vision}
+    config = transformers.AutoConfig.for_model(model_type, **deepcopy(parts), eos_token_id=EOS)
     return _saved(path, transformers.AutoModelForImageTextToText.from_config(config))
 
 
+def qwen3_5(path, seed=0, **changes):
+    """Linear and full attention, in a wrapper with a vision tower. vLLM needs torchvision for it, even for text."""
+    return _multimodal(path, "qwen3_5", seed, _HYBRID | _QWEN_ROPE | changes, _QWEN_VISION)
+
+
 def qwen3_5_moe(path, seed=0, **changes):
-    return qwen3_5(path, seed, "qwen3_5_moe", **_EXPERTS | changes)
+    return _multimodal(path, "qwen3_5_moe", seed, _HYBRID | _QWEN_ROPE | _EXPERTS | changes, _QWEN_VISION)
 
 
-OTHERS = {maker.__name__: maker for maker in (starcoder2, nemotron_h, qwen3_next, qwen3_5, qwen3_5_moe)}
+def qwen3_vl(path, seed=0, **changes):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [6, 5, 5]}
+    text = _SHAPE | {"head_dim": 32, "rope_scaling": rope}
+    return _multimodal(path, "qwen3_vl", seed, text | changes, _QWEN_VISION | {"deepstack_visual_indexes": []})
+
+
+def mistral3(path, seed=0, **changes):
+    text = _SHAPE | {"model_type": "mistral", "head_dim": 32}
+    return _multimodal(path, "mistral3", seed, text | changes, _VISION | {"model_type": "pixtral", "head_dim": 16})
+
+
+def llama4(path, seed=0, **changes):
+    """Chunked attention, and a layer with no rotary positions."""
+    text = _SHAPE | {"head_dim": 32, "num_local_experts": 4, "intermediate_size_mlp": 128, "attention_chunk_size": 16}
+    projector = {"vision_output_dim": 32, "projector_input_dim": 32, "projector_output_dim": 32}
+    return _multimodal(path, "llama4", seed, text | {"no_rope_layer_interval": 2} | changes, _VISION | projector)
+
+
+def gemma4(path, seed=0, **changes):
+    """Each layer has an embedding of its own, and the last two use the keys and values of the first two."""
+    text = _SHAPE | {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "sliding_window": 7,
+        "head_dim": 32,
+        "global_head_dim": 32,
+        "hidden_size_per_layer_input": 8,
+        "vocab_size_per_layer_input": SHAPE["vocab_size"],
+    }
+    return _multimodal(path, "gemma4", seed, text | changes, None)
+
+
+_TEXT_ONLY = (starcoder2, nemotron_h, qwen3_next, deepseek_v3, glm4_moe, minimax_m2, ministral3)
+_MULTIMODAL = (qwen3_5, qwen3_5_moe, qwen3_vl, mistral3, llama4, gemma4)
+OTHERS = {maker.__name__: maker for maker in _TEXT_ONLY + _MULTIMODAL}

@@ -57,4 +57,4 @@ def vllm_starts(tmp_path, monkeypatch):
 
 def vllm_run(model, program):
     """Overrides for a short run in float32, so that tokens can equal transformers'."""
-    return [*short_run(model, "vllm"), f"backend.command={program}"]
+    return [*short_run(model, "vllm"), "hardware=cpu", f"backend.command={program}"]

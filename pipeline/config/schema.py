@@ -170,7 +170,7 @@ class EvaluateSettings(Frozen, frozen=True):
     max_tokens: Positive = 64  # How many tokens of each answer are compared.
     min_top1_agreement: Auto | Share = "auto"  # The lowest `top1_agreement` that passes; `auto` is by dtype.
     max_kl: Auto | Threshold = "auto"  # The largest `kl` that passes; `auto` is by dtype.
-    max_logit_error: Auto | Threshold = "auto"  # The largest logit difference that passes; `auto` is by dtype.
+    max_logit_error: Auto | Threshold = "auto"  # The largest logit (on vLLM, logprob) error; `auto` is by dtype.
     max_rounded_kl: Auto | Threshold | None = "auto"  # For int4: the largest `rounded_kl`; `null` skips the check.
     reference_device: Literal["auto", "cpu"] = "auto"  # Where transformers runs; `auto` prefers the run's GPU.
 

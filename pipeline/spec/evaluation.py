@@ -22,6 +22,9 @@ class ParityPlan(Frozen, frozen=True):
     reference_memory: int  # the bytes of host memory that the reference needs
     reference_by_layer: bool = False  # the whole model does not fit, so one layer is loaded at a time
     reference_gpu: int | None = None  # the GPU that the reference computes on; None is the CPU
+    top_logprobs: int = 0  # how many top logprobs are compared at each position; 0 compares all the logits
+    reference_class: str | None = None  # transformers' class, for a model that is not loaded as one of our families
+    transformers_unpacks: bool = False  # the weights are quantized in a way that only transformers itself reads
 
 
 class PerplexityPlan(Frozen, frozen=True):

@@ -3,7 +3,6 @@
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import msgspec
 import numpy as np
@@ -102,7 +101,7 @@ def test_rounded_weights_and_a_text_in_several_batches(family, name):
 
 
 def test_a_run_is_checked_by_layer_where_the_whole_model_does_not_fit(cli, llama, monkeypatch):
-    monkeypatch.setattr(memory, "model_sizes", lambda _: SimpleNamespace(total_weights=10**12))
+    monkeypatch.setattr(memory, "_whole_model_host_bytes", lambda *_, **__: 10**13)
     outcome = cli(llama.override, "generation.max_new_tokens=4", "evaluate.speed=false")
     assert "a layer at a time" in outcome.out
     assert (outcome.result["status"], outcome.result["metrics"]["top1_agreement"]) == ("ok", 1)
@@ -115,7 +114,7 @@ def test_a_run_is_checked_by_layer_where_the_whole_model_does_not_fit(cli, llama
 def test_a_70b_model_is_checked_on_an_ordinary_host(llama, monkeypatch, gib, loading):
     shape = {"hidden_size": 8192, "intermediate_size": 28672, "num_layers": 80, "vocab_size": 128256}
     spec = replace(pipeline.plan([llama.override]).engine.model, **shape, num_heads=64, num_kv_heads=8, head_size=128)
-    model = type("Model", (), {"spec": spec, "published_dtype": "bfloat16"})
+    model = type("Model", (), {"spec": spec, "published_dtype": "bfloat16", "scheme": None})
     monkeypatch.setattr(memory, "host_memory_bytes", lambda: gib * GIB)
     chosen = memory.place_reference(model, 200, 0, untied=False)
     assert (chosen.dtype, chosen.by_layer) == loading

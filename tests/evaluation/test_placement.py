@@ -49,7 +49,7 @@ def test_an_8b_model_is_loaded_as_both_memories_allow(machine, llama, monkeypatc
     machine(card)
     spec = pipeline.plan([llama.override]).engine.model
     spec = replace(spec, **LLAMA_8B, num_heads=32, num_kv_heads=8, head_size=128)
-    model = type("Model", (), {"spec": spec, "published_dtype": "bfloat16"})
+    model = type("Model", (), {"spec": spec, "published_dtype": "bfloat16", "scheme": None})
     monkeypatch.setattr(memory, "host_memory_bytes", lambda: host_gib * GIB)
     chosen = memory.place_reference(model, tokens, 0, untied=False, gpu=0)
     assert (chosen.dtype, chosen.gpu, chosen.by_layer) == ("float32", *expected)

@@ -72,6 +72,8 @@ class ReferenceRequest(Frozen, frozen=True):
     num_layers: int = 0  # set only if the layers are to be loaded one at a time
     max_batch_tokens: int = 0  # the most tokens whose hidden states are then kept between two layers
     device: str = "cpu"  # torch's name for the device, such as "cuda:0"
+    model_class: str | None = None  # transformers' class, for a model that is not loaded as one of our families
+    transformers_unpacks: bool = False  # the weights are quantized in a way that only transformers itself reads
 
 
 @contextmanager
@@ -168,6 +170,8 @@ def _make_request(
         dtype=parity.reference_dtype,
         queries=dict(queries_by_file),
         engine=engine,
+        model_class=parity.reference_class,
+        transformers_unpacks=parity.transformers_unpacks,
     )
     if parity.reference_by_layer:
         max_batch_tokens = HIDDEN_STATE_BYTES // (4 * model.hidden_size)

@@ -11,6 +11,7 @@ from pipeline.errors import Failed
 from pipeline.evaluation.reference import ReferenceQuery, ReferenceRequest, ScoringWindow
 from pipeline.evaluation.reference.layers import layer_models
 from pipeline.evaluation.reference.models import load_reference
+from pipeline.evaluation.reference.other_models import load_other_model
 from pipeline.evaluation.reference.rounding import round_weights
 from pipeline.spec.base import Array
 from pipeline.text import first_line
@@ -67,7 +68,8 @@ def _write_outputs(request: ReferenceRequest) -> None:
 
 def _run_whole_model(request: ReferenceRequest, passes: Sequence[_ForwardPass]) -> Iterator[Array]:
     """Yields the output of each pass, with the whole model loaded."""
-    model = load_reference(request).to(request.device)
+    load = load_other_model if request.model_class else load_reference
+    model = load(request).to(request.device)
     for forward_pass in _round_when_due(model, request, passes, round_head=True):
         yield _compute_output(model, forward_pass)
 

@@ -18,9 +18,12 @@ from transformers import PreTrainedModel
 
 from pipeline.evaluation.reference import ReferenceRequest
 from pipeline.evaluation.reference.models import StateDict, load_reference, read_state_dict
+from pipeline.evaluation.reference.other_models import load_other_model
 
 _LAYER_LIST_NAMES = ("layers", "h")
 _LAYER_KEY = re.compile(r"(?:^|\.)(?:layers|h)\.(\d+)\.")
+_ENCODER_KEY = re.compile(r"vision_tower|vision_model|visual\.")
+_DRAFT_PREFIX = "mtp."  # the layers for multi-token prediction, which only speculation runs
 
 
 class _LayerDone(Exception):
@@ -71,7 +74,7 @@ def layer_models(request: ReferenceRequest) -> Iterator[LayerModel]:
             layers_to_load.add(min(adapted_layers))  # PEFT refuses a model in which it finds nothing to adapt
 
         if index in (0, request.num_layers - 1):
-            outer_state = read_state_dict(request, lambda key: _layer_index(key) is None)
+            outer_state = read_state_dict(request, _is_outside_layers)
             outer_shapes = {key: tensor.shape for key, tensor in outer_state.items()}
         else:  # what the embedding and the head compute here is never used
             outer_state = _lazy_zeros(outer_shapes, getattr(torch, request.dtype))
@@ -99,7 +102,8 @@ def _load_layer(request: ReferenceRequest, state: StateDict, index: int, layers_
     state |= read_state_dict(request, lambda key: _layer_index(key) in layers_to_load)
     with register_module_module_registration_hook(empty_other_layers), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*unexpected adapter keys")  # those of the other layers
-        model = load_reference(request, state)
+        load = load_other_model if request.model_class else load_reference
+        model = load(request, state)
 
     if 0 < index < request.num_layers - 1:  # the embedding and the head hold only zeros, which are not worth copying
         model.get_input_embeddings().to_empty(device=request.device)
@@ -115,9 +119,14 @@ def _skip_forward(*_: Any, **__: Any) -> tuple[None]:
 def _layer_index(key: str) -> int | None:
     """Returns the index of the decoder layer that a tensor belongs to, or None if it belongs to none."""
     match = _LAYER_KEY.search(key)
-    if not match or "vision_tower" in key:
+    if not match or _ENCODER_KEY.search(key) or key.startswith(_DRAFT_PREFIX):
         return None
     return int(match[1])
+
+
+def _is_outside_layers(key: str) -> bool:
+    """Returns whether the model needs a tensor that belongs to no decoder layer."""
+    return _layer_index(key) is None and not key.startswith(_DRAFT_PREFIX)
 
 
 def _find_adapted_layers(adapter_dir: str) -> set[int]:

@@ -34,7 +34,7 @@ _CHATGLM_TO_GLM_NAMES = {
 
 def load_reference(request: ReferenceRequest, state: StateDict | None = None) -> Any:
     """Returns the model with its adapter. `state` is from `read_state_dict`, and is the whole folder's by default."""
-    config, dequantizer = _read_config(request)
+    config, dequantizer = read_config(request)
     model_type = config["model_type"]
     dtype = getattr(torch, request.dtype)
 
@@ -46,7 +46,7 @@ def load_reference(request: ReferenceRequest, state: StateDict | None = None) ->
             state = _merge_adapter(state, request.adapter)
         return load_as_similar_family(config, state, request.variant, dtype)
 
-    hf_config = transformers.AutoConfig.for_model(**_adjust_for_installed_transformers(config))
+    hf_config = transformers.AutoConfig.for_model(**adjust_config(config))
     if state or dequantizer or _needs_renaming(request, model_type):
         model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(hf_config)]
         state = state or read_state_dict(request)
@@ -59,7 +59,7 @@ def load_reference(request: ReferenceRequest, state: StateDict | None = None) ->
     if model_type == "gpt_oss":
         _set_swiglu_constants(model, config)
     if request.adapter:
-        return _attach_adapter(model, request.adapter).eval()
+        model, _ = attach_adapter(model, request.adapter, read_adapter(request.adapter))
     return model
 
 
@@ -68,7 +68,7 @@ def read_state_dict(request: ReferenceRequest, is_wanted: Callable[[str], bool] 
 
     Wrappers' names are stripped, experts are laid out as transformers publishes them, and `inv_freq` is left out.
     """
-    config, dequantizer = _read_config(request)
+    config, dequantizer = read_config(request)
     stored: StateDict = {}
     for name in request.weight_files:
         stored |= _read_tensors(Path(request.folder, name), lambda key: is_wanted(key) and not key.endswith("inv_freq"))
@@ -83,10 +83,11 @@ def read_state_dict(request: ReferenceRequest, is_wanted: Callable[[str], bool] 
     return standardize_experts(config["model_type"], state)
 
 
-def _read_config(request: ReferenceRequest) -> tuple[dict[str, Any], Dequantizer | None]:
+def read_config(request: ReferenceRequest) -> tuple[dict[str, Any], Dequantizer | None]:
     """Returns config.json without its quantization settings, and a dequantizer if the folder is quantized."""
     config = json.loads(Path(request.folder, "config.json").read_bytes())
     quantization_config = config.pop("quantization_config", None)
+    quantization_config = quantization_config or (config.get("text_config") or {}).get("quantization_config")
     return config, Dequantizer.for_folder(Path(request.folder), quantization_config)
 
 
@@ -117,10 +118,10 @@ def _needs_renaming(request: ReferenceRequest, model_type: str) -> bool:
     return False
 
 
-def _adjust_for_installed_transformers(config: dict[str, Any]) -> dict[str, Any]:
+def adjust_config(config: dict[str, Any]) -> dict[str, Any]:
     """Returns the config in a form that the installed transformers honours. TensorRT-LLM pins version 4."""
     config = dict(config)
-    if config.get("attn_logit_softcapping"):
+    if (config.get("text_config") or config).get("attn_logit_softcapping"):
         config["attn_implementation"] = "eager"  # some releases pick a fused attention, and drop the cap
     if not transformers.__version__.startswith("4."):
         config["experts_implementation"] = "eager"  # the grouped products of version 5 fail on some widths
@@ -143,11 +144,20 @@ def _set_swiglu_constants(model: Any, config: dict[str, Any]) -> None:
             module.limit = config.get("swiglu_limit", 7.0)
 
 
-def _attach_adapter(model: Any, adapter_dir: str) -> Any:
-    """Returns the model wrapped by PEFT. Its vocabulary is resized if the adapter brings an embedding."""
+def read_adapter(adapter_dir: str) -> StateDict:
+    """Returns an adapter's tensors, under their names without wrappers."""
     import peft
 
-    saved = {_strip_wrappers(key): tensor for key, tensor in peft.load_peft_weights(adapter_dir).items()}
+    return {_strip_wrappers(key): tensor for key, tensor in peft.load_peft_weights(adapter_dir).items()}
+
+
+def attach_adapter(model: Any, adapter_dir: str, saved: StateDict) -> tuple[Any, list[str]]:
+    """Returns the model wrapped by PEFT with the `saved` tensors, and the names of those that fit no module.
+
+    The vocabulary is resized if the adapter brings an embedding.
+    """
+    import peft
+
     embedding_name = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
     embedding_keys = (f"{embedding_name}.weight", f"{embedding_name}.base_layer.weight")
     for key, tensor in saved.items():
@@ -155,8 +165,8 @@ def _attach_adapter(model: Any, adapter_dir: str) -> Any:
             model.resize_token_embeddings(len(tensor), mean_resizing=False)
 
     adapted = peft.PeftModel.from_pretrained(model, adapter_dir)
-    peft.set_peft_model_state_dict(adapted, saved)  # loading skips the tensors that have a wrapper's names
-    return adapted
+    report = peft.set_peft_model_state_dict(adapted, saved)  # loading skips the tensors that have a wrapper's names
+    return adapted.eval(), report.unexpected_keys
 
 
 def _merge_adapter(state: StateDict, adapter_dir: str) -> StateDict:

@@ -53,6 +53,15 @@ def packing_of(declared: DeclaredQuantization, model: ModelSpec) -> Packing:
     return replace(packing, modules=tuple(modules), but=tuple(exceptions))
 
 
+def is_known_scheme(declared: DeclaredQuantization) -> bool:
+    """Returns whether the config declares a scheme whose weights can be unpacked, whatever the architecture."""
+    try:
+        _read_scheme(declared)
+    except Refused:
+        return False
+    return True
+
+
 def _read_scheme(declared: DeclaredQuantization) -> _Scheme:
     """Returns the packing that a config declares, and a filter for the modules that are quantized.
 

@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from msgspec.structs import replace
 
 from pipeline.backends import get_backend
-from pipeline.config import Config
 from pipeline.config.schema import EvaluateSettings
 from pipeline.errors import Fix, Refused
 from pipeline.evaluation.check import (
@@ -23,13 +21,11 @@ from pipeline.evaluation.check import (
     verdict_style,
 )
 from pipeline.evaluation.checks.agreement import logits
-from pipeline.evaluation.checks.agreement.memory import ReferencePlacement, place_reference
+from pipeline.evaluation.checks.agreement.reference_plan import plan_reference
 from pipeline.evaluation.metrics import Metric
 from pipeline.evaluation.reference import ReferenceQuery, describe_placement
-from pipeline.models.published import open_source
 from pipeline.models.resolve import Model
-from pipeline.requests.validator import check_scoring
-from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE_WEIGHTS, EngineSpec
+from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Dtype
 from pipeline.spec.evaluation import EvaluationPlan, ParityPlan
 from pipeline.spec.plan import Plan
@@ -63,6 +59,7 @@ _OVERALL_METRICS = (
     Metric("top1_agreement", "agreed", "higher", "accuracy", "top-1", tolerance=0.01),
     Metric("kl", "nats", "lower", "accuracy", "KL", tolerance=0.01, logarithmic=True),
     Metric("max_logit_error", "logits", "lower"),
+    Metric("max_logprob_error", "nats", "lower"),  # in place of the last, for an engine that gives no logits
 )
 _PHASE_METRICS = tuple(
     Metric(f"{phase}_{metric.name}", metric.unit, metric.better, logarithmic=metric.logarithmic)
@@ -75,7 +72,13 @@ _DIAGNOSTIC_METRICS = (
     Metric("compared_positions"),
 )
 # The label under which a printed result shows each bounded metric.
-_LABELS = {"top1_agreement": "top-1", "kl": "KL", "rounded_kl": "rounded", "max_logit_error": "logits"}
+_LABELS = {
+    "top1_agreement": "top-1",
+    "kl": "KL",
+    "rounded_kl": "rounded",
+    "max_logit_error": "logits",
+    "max_logprob_error": "logprobs",
+}
 
 
 class AgreementCheck(Check):
@@ -96,7 +99,8 @@ class AgreementCheck(Check):
         """
         config = planning.config
         settings = planning.settings
-        if not _can_round_reference(planning.engine) and settings.max_rounded_kl is not None:
+        can_round = _can_round_reference(planning.engine)
+        if not can_round and settings.max_rounded_kl is not None:
             planning.note_unused("without int8 or int4 on numba, onnxruntime, tensorrt or torch", "max_rounded_kl")
 
         stated = _stated_thresholds(settings)
@@ -106,7 +110,7 @@ class AgreementCheck(Check):
             return evaluation
 
         try:
-            placement = _plan_reference(planning)
+            loader, placement = plan_reference(planning, rounded=can_round)
         except Refused as refusal:
             reason = refusal.problems[0]
             for name in ("parity", *stated_bounds):
@@ -115,7 +119,7 @@ class AgreementCheck(Check):
                     raise Refused(config.problem(f"evaluate.{name}", cause)) from None
             return replace(evaluation, skipped=evaluation.skipped | {self.name: reason})
 
-        thresholds = _choose_thresholds(planning.engine, placement.dtype, stated)
+        thresholds = _choose_thresholds(planning.model, planning.engine, placement.dtype, stated)
         parity = ParityPlan(
             max_prompts=settings.max_prompts,
             max_tokens=settings.max_tokens,
@@ -124,6 +128,9 @@ class AgreementCheck(Check):
             reference_memory=placement.host_bytes,
             reference_by_layer=placement.by_layer,
             reference_gpu=placement.gpu,
+            top_logprobs=get_backend(planning.engine.backend).runner.max_top_logprobs or 0,
+            reference_class=loader.model_class,
+            transformers_unpacks=loader.transformers_unpacks,
         )
         conditions = {
             "architecture": digest_of(planning.model.spec),
@@ -147,12 +154,13 @@ class AgreementCheck(Check):
         samples = logits.sample_requests(run.folder.generations(), parity)
         run.report_status("scoring with the engine")
         logits.save_engine_logits(run.ranks, samples, rope_switch, run.scratch)
+        top_only = parity.top_logprobs > 0
 
         def compare(reference_files: list[Path]) -> None:
-            run.metrics.update(logits.compare_logits(run.scratch, reference_files))
+            run.metrics.update(logits.compare_logits(run.scratch, reference_files, top_only=top_only))
 
         def compare_rounded(reference_files: list[Path]) -> None:
-            run.metrics["rounded_kl"] = logits.compare_logits(run.scratch, reference_files)["kl"]
+            run.metrics["rounded_kl"] = logits.compare_logits(run.scratch, reference_files, top_only=top_only)["kl"]
 
         queries = [ReferenceQuery.of_sample(logits.prefill_requests(sample, rope_switch)) for sample in samples]
         run.reference_jobs.append(ReferenceJob(queries, compare))
@@ -191,7 +199,11 @@ class AgreementCheck(Check):
         if result.metrics["kl"] > MAX_FAITHFUL_KL:
             lines.append(Line("loss", _explain_large_kl(plan, result), "yellow"))
         positions = pluralize(int(result.metrics["compared_positions"]), "position")
-        return Section("Agreement with transformers", lines, [positions, "prefill and decode"])
+        details = [positions, "prefill and decode"]
+        num_top = require(plan.evaluation.parity).top_logprobs
+        if num_top:
+            details.append(f"top {num_top} logprobs, so KL is a lower bound")
+        return Section("Agreement with transformers", lines, details)
 
 
 def _explain_large_kl(plan: Plan, result: RunResult) -> str:
@@ -214,12 +226,14 @@ def _stated_thresholds(settings: EvaluateSettings) -> dict[str, float | None]:
     return {name: value for name, value in values.items() if value != "auto"}
 
 
-def _choose_thresholds(engine: EngineSpec, reference_dtype: Dtype, stated: Mapping[str, Any]) -> _Thresholds:
+def _choose_thresholds(
+    model: Model, engine: EngineSpec, reference_dtype: Dtype, stated: Mapping[str, Any]
+) -> _Thresholds:
     """Returns the stated thresholds, and for the rest those of the narrowest type in the engine or the reference.
 
     `max_rounded_kl` is None, even if stated, where the reference cannot be rounded as the engine was.
     """
-    if engine.checkpoint.packing:  # the reference has the publisher's quantized weights too, so only activations count
+    if model.scheme or engine.checkpoint.packing:  # the reference has those weights too, so only activations count
         precisions = [get_backend(engine.backend).activation_dtype(engine), reference_dtype]
     else:
         precisions = [engine.precision, reference_dtype]
@@ -239,58 +253,6 @@ def _can_round_reference(engine: EngineSpec) -> bool:
         return False
     builder = get_backend(engine.backend).builder
     return bool(builder and builder.quantizer)
-
-
-def _plan_reference(planning: CheckPlanContext) -> ReferencePlacement:
-    """Returns where and how the reference will run. Raises Refused if agreement cannot be checked."""
-    settings = planning.settings
-    prompts = planning.prompts[: settings.max_prompts]
-    max_prompt_len = max((len(prompt.token_ids) for prompt in prompts), default=0)
-    max_answer_len = min(settings.max_tokens, planning.config.settings.generation.max_new_tokens)
-    check_scoring(max_prompt_len + max_answer_len, planning.engine)
-    _check_reference_can_load(planning.config, planning.model, planning.engine)
-
-    window = planning.scoring_window if settings.text else 0  # the reference scores evaluate.text too
-    return place_reference(
-        planning.model,
-        max_prompt_len + settings.max_tokens,
-        window,
-        untied=_can_round_reference(planning.engine),
-        gpu=planning.gpu if settings.reference_device == "auto" else None,
-    )
-
-
-def _check_reference_can_load(config: Config, model: Model, engine: EngineSpec) -> None:
-    """Raises Refused if the reference lacks a package or the weights, or cannot be trusted with this model."""
-    if model.weights == RANDOM_WEIGHTS:
-        raise Refused("Random weights have no reference. Drop model.weights=random to check agreement.")
-    if model.outlined:
-        raise Refused(f"The reference is not known to compute this {model.outlined} as it was published.")
-    if model.scheme and not model.packing:
-        raise Refused(f"The weights are {model.scheme.algo} as published, which the reference cannot unpack.")
-    if config.settings.engine and model.weights == UNAVAILABLE_WEIGHTS:
-        raise Refused("The engine does not say which weights it was built from. Give them as model.source.")
-
-    packages = ["torch", "peft"] if model.adapter else ["torch"]
-    missing = [name for name in packages if not _is_importable(name)]
-    if missing:
-        command = f"pip install {' '.join(missing)}"
-        raise Refused(f"The reference needs {' and '.join(missing)}: `{command}` (the reference extra).")
-
-    if config.settings.engine:
-        try:
-            open_source(model.source, engine.checkpoint)
-        except Refused:
-            raise Refused(
-                f"The engine's weights are no longer at {model.source.name}. Give them as model.source."
-            ) from None
-
-
-def _is_importable(package: str) -> bool:
-    try:
-        return find_spec(package) is not None
-    except (ImportError, ValueError):
-        return False
 
 
 CHECK = AgreementCheck()

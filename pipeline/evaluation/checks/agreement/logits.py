@@ -1,4 +1,7 @@
-"""Collects the engine's logits on the run's own prompts and answers, and compares them with the reference's."""
+"""Collects the engine's logits on the run's own prompts and answers, and compares them with the reference's.
+
+An engine that gives no logits is asked for its top log probabilities instead.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
@@ -7,12 +10,13 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
+from pipeline.evaluation.checks.agreement import top_logprobs
 from pipeline.launch.ranks import Ranks
 from pipeline.runtime.sampling import log_softmax
 from pipeline.spec.base import Array
 from pipeline.spec.evaluation import ParityPlan
 from pipeline.spec.record import Completion, Verdict
-from pipeline.spec.work import ScoreRequest
+from pipeline.spec.work import ScoreOutput, ScoreRequest
 
 PROMPT_TAIL = 16  # the number of positions that are compared at the end of each prompt
 PHASES = ("prefill", "decode")
@@ -27,7 +31,8 @@ def sample_requests(completions: Iterable[Completion], parity: ParityPlan) -> li
         ScoreRequest(
             token_ids=row.prompt_token_ids + row.token_ids[: parity.max_tokens],
             start=max(1, len(row.prompt_token_ids) - PROMPT_TAIL),
-            keep_logits=True,
+            keep_logits=not parity.top_logprobs,
+            top_logprobs=parity.top_logprobs,
             decode_from=len(row.prompt_token_ids),
         )
         for row in islice(completions, parity.max_prompts)
@@ -62,42 +67,52 @@ def save_engine_logits(ranks: Ranks, samples: Sequence[ScoreRequest], rope_switc
         requests = [parts_by_sample[index][part] for index in sample_indices]
         for request_index, output in ranks.answers(requests):
             file = _logits_file(scratch, "prefill", sample_indices[request_index])
-            rows = np.asarray(output.logits)
+            rows = _rows_of(requests[request_index], output)
             if part > 0:
                 rows = np.concatenate([np.load(file), rows])
             np.save(file, rows)
 
     for index, output in ranks.answers(samples):
-        np.save(_logits_file(scratch, "decode", index), np.asarray(output.logits))
+        np.save(_logits_file(scratch, "decode", index), _rows_of(samples[index], output))
+
+
+def _rows_of(request: ScoreRequest, output: ScoreOutput) -> Array:
+    """Returns a row for each scored token: its logits, or its top logprobs if the request asked for those."""
+    if request.top_logprobs:
+        return top_logprobs.as_table(request.token_ids[request.start :], output.likelihoods, request.top_logprobs)
+    return np.asarray(output.logits)
 
 
 def _logits_file(scratch: Path, phase: str, sample_index: int) -> Path:
     return scratch / f"{phase}{sample_index}.npy"
 
 
-def compare_logits(scratch: Path, reference_files: Sequence[Path]) -> dict[str, float]:
+def compare_logits(scratch: Path, reference_files: Sequence[Path], *, top_only: bool = False) -> dict[str, float]:
     """Returns the metrics that compare the engine's logits, saved in `scratch`, with the reference's.
 
     `top1_agreement`, `kl` and `max_logit_error` come with the prefixes `prefill_` and `decode_`, and with no prefix as
-    the worse of the two. The other keys are `kl_stderr` and `compared_positions`.
+    the worse of the two. The other keys are `kl_stderr` and `compared_positions`. Pass `top_only` if top logprobs
+    were saved: `max_logprob_error` then replaces `max_logit_error`.
     """
+    compare = top_logprobs.compare_positions if top_only else compare_positions
+    error_name = "max_logprob_error" if top_only else "max_logit_error"
     metrics: dict[str, float] = {}
     kl_stderrs = []
     for phase in PHASES:
         by_sample = [
-            compare_positions(np.load(_logits_file(scratch, phase, index)), np.load(reference_file))
+            compare(np.load(_logits_file(scratch, phase, index)), np.load(reference_file))
             for index, reference_file in enumerate(reference_files)
         ]
-        agrees, kl, logit_error = np.concatenate(by_sample, axis=1)
+        agrees, kl, errors = np.concatenate(by_sample, axis=1)
         metrics[f"{phase}_top1_agreement"] = float(agrees.mean())
         metrics[f"{phase}_kl"] = float(kl.mean())
-        metrics[f"{phase}_max_logit_error"] = float(logit_error.max())
+        metrics[f"{phase}_{error_name}"] = float(errors.max())
         metrics["compared_positions"] = len(agrees)
         kl_stderrs.append(kl.std() / np.sqrt(len(kl)))
 
     # These use numpy's min and max, because Python's can drop a NaN.
     metrics["kl_stderr"] = float(np.max(kl_stderrs))
-    for name, worst_of in (("top1_agreement", np.min), ("kl", np.max), ("max_logit_error", np.max)):
+    for name, worst_of in (("top1_agreement", np.min), ("kl", np.max), (error_name, np.max)):
         metrics[name] = float(worst_of([metrics[f"{phase}_{name}"] for phase in PHASES]))
     return metrics
 
@@ -117,7 +132,8 @@ def compare_positions(engine: Array, reference: Array) -> Array:
 def parity_verdicts(metrics: Mapping[str, float], parity: ParityPlan) -> list[Verdict]:
     """Returns a verdict for each threshold that the plan has."""
     verdicts = [Verdict.of("top1_agreement", metrics["top1_agreement"], parity.min_top1_agreement, at_least=True)]
-    upper_bounds = {"kl": parity.max_kl, "rounded_kl": parity.max_rounded_kl, "max_logit_error": parity.max_logit_error}
+    error_name = "max_logprob_error" if parity.top_logprobs else "max_logit_error"
+    upper_bounds = {"kl": parity.max_kl, "rounded_kl": parity.max_rounded_kl, error_name: parity.max_logit_error}
     for name, bound in upper_bounds.items():
         if bound is not None:
             verdicts.append(Verdict.of(name, metrics[name], bound, at_least=False))

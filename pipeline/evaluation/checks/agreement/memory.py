@@ -1,18 +1,16 @@
 """Estimates the reference's memory, and from that chooses its dtype, its device and how it is loaded."""
 
-import math
-from collections import Counter
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from pipeline.errors import Refused
 from pipeline.evaluation.reference import HIDDEN_STATE_BYTES
-from pipeline.models.parts import expert_count, part_shapes
 from pipeline.models.resolve import Model
 from pipeline.models.sizes import model_sizes
 from pipeline.spec.base import Dtype
 from pipeline.spec.model import ModelSpec
+from pipeline.spec.sizes import DTYPE_BITS
 from pipeline.system.gpus import survey_gpus
 from pipeline.system.host import host_memory_bytes
 from pipeline.system.pytorch import torch_cuda_version
@@ -25,6 +23,8 @@ _HEADROOM = 1.1  # the factor by which an estimate of tensors' bytes is raised
 _LOADING_COPIES = 2.5
 # The copies of one layer's attention scores that exist at once. Only the CPU's float32 kernel does without them.
 _ATTENTION_SCORE_COPIES = 3
+# The values that transformers' scan of a Mamba or linear-attention layer holds for a token, in hidden sizes.
+_SCAN_WIDTHS = 100
 
 
 class ReferencePlacement(NamedTuple):
@@ -37,25 +37,33 @@ class ReferencePlacement(NamedTuple):
 
 
 def place_reference(
-    model: Model, num_tokens: int, window: int, *, untied: bool, gpu: int | None = None
+    model: Model, num_tokens: int, window: int, *, untied: bool, gpu: int | None = None, allow_by_layer: bool = True
 ) -> ReferencePlacement:
     """Returns the best placement that fits in host memory, and raises Refused if none does.
 
     The order is: the whole model in float32, a layer at a time in float32, a layer at a time in the published dtype.
+    Without `allow_by_layer`, it is the whole model in float32, and then in the published dtype.
     One that also fits on `gpu` is preferred, unless it has a narrower dtype. Weights reach the GPU through the host.
     `num_tokens` is the length of the longest sample, and `window` is perplexity's window, or 0. Pass `untied` if the
     weights will be rounded, which unties the head from the embedding.
     """
     spec = replace(model.spec, tied_head=False) if untied else model.spec
     base_bytes = _PROCESS_BYTES + _activation_bytes(spec, num_tokens, window)
-    whole_model_bytes = int(_HEADROOM * 4 * model_sizes(spec).total_weights)
-    candidates = [
-        ReferencePlacement("float32", base_bytes + whole_model_bytes, by_layer=False),
-        ReferencePlacement("float32", base_bytes + _by_layer_host_bytes(spec, itemsize=4), by_layer=True),
-    ]
+
+    def placement(dtype: Dtype, *, by_layer: bool) -> ReferencePlacement:
+        itemsize = DTYPE_BITS[dtype] // 8
+        if by_layer:
+            weight_bytes = _by_layer_host_bytes(spec, itemsize)
+        else:
+            weight_bytes = _whole_model_host_bytes(spec, itemsize, is_quantized=model.scheme is not None)
+        return ReferencePlacement(dtype, base_bytes + weight_bytes, by_layer)
+
+    candidates = [placement("float32", by_layer=False)]
+    if allow_by_layer:
+        candidates.append(placement("float32", by_layer=True))
     if model.published_dtype in ("float16", "bfloat16"):
         half: Dtype = "float16" if model.published_dtype == "float16" else "bfloat16"
-        candidates.append(ReferencePlacement(half, base_bytes + _by_layer_host_bytes(spec, itemsize=2), by_layer=True))
+        candidates.append(placement(half, by_layer=allow_by_layer))
 
     host_bytes = host_memory_bytes()
     fitting = [candidate for candidate in candidates if candidate.host_bytes <= host_bytes]
@@ -103,6 +111,18 @@ def _gpu_bytes(model: ModelSpec, placement: ReferencePlacement, num_tokens: int,
     return _CUDA_CONTEXT_BYTES + int(_HEADROOM * tensor_bytes)
 
 
+def _whole_model_host_bytes(model: ModelSpec, itemsize: int, *, is_quantized: bool) -> int:
+    """Returns the peak host memory when the whole model is loaded, without the forward pass's activations.
+
+    transformers stacks each layer's experts into new tensors. The separate ones are read from the files a layer at a
+    time, unless they were quantized: then they are all unpacked first.
+    """
+    sizes = model_sizes(model)
+    expert_weights = [layer.num_experts * layer.weights_per_expert for layer in sizes.layers]
+    copied_weights = sum(expert_weights) if is_quantized else max(expert_weights)
+    return int(_HEADROOM * itemsize * (sizes.total_weights + copied_weights))
+
+
 def _by_layer_host_bytes(model: ModelSpec, itemsize: int) -> int:
     """Returns the peak host memory when layers are loaded one at a time, without the forward pass's activations."""
     outside_layers, largest_layer = _count_parameters(model)
@@ -111,17 +131,17 @@ def _by_layer_host_bytes(model: ModelSpec, itemsize: int) -> int:
 
 def _count_parameters(model: ModelSpec) -> tuple[int, int]:
     """Returns the number of parameters outside the decoder layers, and the number in the largest layer."""
-    by_layer: Counter[int | None] = Counter()
-    for part, shape in part_shapes(model).items():
-        by_layer[part.layer] += math.prod(shape) * (expert_count(model, part) or 1)
-    outside_layers = by_layer.pop(None)
-    return outside_layers, max(by_layer.values())
+    sizes = model_sizes(model)
+    layer_weights = [layer.total_weights for layer in sizes.layers]
+    return sizes.total_weights - sum(layer_weights), max(layer_weights)
 
 
 def _activation_bytes(model: ModelSpec, num_tokens: int, window: int) -> int:
     """Returns the bytes of the longest forward pass's activations, attention mask and logits, in float32."""
     seq_len = max(num_tokens, window)
     activations = seq_len * (8 * model.hidden_size + 4 * model.intermediate_size)
+    if any(layer.state_bytes for layer in model_sizes(model).layers):
+        activations += seq_len * _SCAN_WIDTHS * model.hidden_size
     logits = window * model.vocab_size
     if model.positions == "alibi":
         mask = 3 * model.num_heads * seq_len**2
