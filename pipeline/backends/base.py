@@ -283,10 +283,11 @@ class Backend(ABC):
     runner: Runner
     exporter = Exporter()
 
-    # A backend that has both types takes a GPU unless `hardware=cpu`. Where one plan computes is `Plan.device`.
+    # A backend that has both types takes a GPU unless `hardware=cpu` or `defaults_to_cpu`. See `Plan.device`.
     device_types: tuple[Literal["gpu", "cpu"], ...]
     gpu = GpuSupport()
     auto_order: int | None = None  # `backend=auto` prefers the lowest for a type of device, and never takes None
+    keeps_published_dtype = False  # the engine computes in the dtype of config.json, whatever `dtype.compute` says
     setting_names: tuple[str, ...] = ()  # the keys that the backend reads in the `backend` section
 
     @property
@@ -299,6 +300,26 @@ class Backend(ABC):
         if hardware_name == CPU and "cpu" in self.device_types:
             return False
         return "gpu" in self.device_types
+
+    def is_fallback_for(self, model: Model, settings: Settings) -> bool:
+        """Returns whether `backend=auto` takes this backend for the model, which the converter cannot read."""
+        return False
+
+    def defaults_to_cpu(self, settings: Settings) -> bool:
+        """Returns whether a backend for both types of device computes on the CPU when `hardware` describes no GPU."""
+        return False
+
+    def compute_dtypes(self, config: Config, model: Model, device: Device) -> tuple[Dtype, ...]:
+        """Returns the dtypes that the backend can compute this model in, beginning with the one to fall back on."""
+        return ("float32", "bfloat16", "float16")
+
+    def recorded_settings(self, settings: Settings) -> dict[str, str]:
+        """Returns the backend's settings that a record keeps in another form, such as an absolute path."""
+        return {}
+
+    def program_versions(self) -> dict[str, str]:
+        """Returns the versions of the installed programs that the backend starts by default, for `pipeline doctor`."""
+        return {}
 
     @abstractmethod
     def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:

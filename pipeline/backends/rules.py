@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pipeline.config import Config
 from pipeline.errors import Fix, Problem
 from pipeline.spec.artifacts import EngineSpec
+from pipeline.spec.hardware import Device
 from pipeline.spec.model import ModelSpec
 from pipeline.system.gpus import survey_gpus
 
@@ -32,6 +33,20 @@ def cpu_notes(config: Config, engine: EngineSpec) -> list[str]:
     return notes
 
 
+def knows_no_gpu(config: Config, device: Device) -> bool:
+    """Returns whether a plan is for a GPU that is not here, not described, and not left to Slurm or a given engine."""
+    settings = config.settings
+    return device.is_gpu and not (settings.engine or device.memory or settings.launch.name == "slurm")
+
+
+def stored_list_note(release: str, lacking: str) -> str:
+    """Returns the warning that a stored list lacks something. It refuses nothing, since another release may have it."""
+    return (
+        f"{release} has no {lacking}, by a stored list, so this plan may not start. "
+        "A plan made where a release is installed checks that release."
+    )
+
+
 def no_gpu_problem(backend_name: str, cpu_fix: Fix) -> Problem:
     """Returns the problem of planning for a GPU when this machine has none and `hardware` names none."""
     cause = f"needs a GPU, and this machine has none: {survey_gpus().why_none or 'see launch.devices'}"
@@ -41,7 +56,7 @@ def no_gpu_problem(backend_name: str, cpu_fix: Fix) -> Problem:
 
 def no_options_problem(backend_name: str) -> Problem:
     """Returns the problem of giving `backend.options` to a backend that takes none. It has advice, but no fix."""
-    cause = f"is for trtllm and trtllm_torch; the {backend_name} backend has none"
+    cause = f"is for trtllm, trtllm_torch and vllm; the {backend_name} backend has none"
     return Problem(cause, advice="Drop it", key="backend.options", subject="backend.options")
 
 
@@ -76,8 +91,8 @@ def derived_option_problem(config: Config, name: str, setting: str) -> Problem:
     return config.problem("backend.options", f"has {name}, which the plan derives from {setting}", fix)
 
 
-def uneven_split_cause(model: ModelSpec, tp: int) -> str | None:
-    """Returns why `tp` cannot split the model evenly, as in "does not divide ...", or None if it can.
+def uneven_heads_cause(model: ModelSpec, tp: int) -> str | None:
+    """Returns why `tp` cannot split attention evenly, as in "does not divide ...", or None if it can.
 
     `tp` may be a multiple of the number of KV heads, which are then copied.
     """
@@ -85,9 +100,15 @@ def uneven_split_cause(model: ModelSpec, tp: int) -> str | None:
         return f"does not divide the model's {model.num_heads} attention heads"
     if model.num_kv_heads % tp and tp % model.num_kv_heads:
         return f"is neither a divisor nor a multiple of the model's {model.num_kv_heads} KV heads"
-    if model.intermediate_size % tp:
-        return f"does not divide the model's {model.intermediate_size:,} MLP channels"
     return None
+
+
+def uneven_split_cause(model: ModelSpec, tp: int) -> str | None:
+    """Returns why `tp` cannot split attention and the MLP evenly, as in "does not divide ...", or None if it can."""
+    cause = uneven_heads_cause(model, tp)
+    if not cause and model.intermediate_size % tp:
+        return f"does not divide the model's {model.intermediate_size:,} MLP channels"
+    return cause
 
 
 def even_tp_sizes(model: ModelSpec) -> list[int]:

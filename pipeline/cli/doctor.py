@@ -53,7 +53,7 @@ def doctor_command(line: CommandLine) -> int:
         "memory": host_memory_bytes(),
         "gpus": gpu_survey.gpus,
         "mpi": mpi[0] if mpi else None,
-        "versions": installed_versions(),
+        "versions": _versions(),
         "lacking": why_unrunnable,
         "usable_gpus": usable_gpus,
     }
@@ -116,7 +116,15 @@ def _machine_lines(gpu_survey: GpuSurvey) -> Iterator[Line]:
         yield Line("MPI", f"{mpi[0]} · {short_path(mpi[1] or 'its launcher is missing')}")
     else:
         yield Line("MPI", "none, so only one rank can run. Install it with `pip install mpich`.", "yellow")
-    yield Line("libraries", " · ".join(f"{name} {version}" for name, version in installed_versions().items()))
+    yield Line("libraries", " · ".join(f"{name} {version}" for name, version in _versions().items()))
+
+
+def _versions() -> dict[str, str]:
+    """Returns the versions of the installed libraries, and of the programs that backends start."""
+    versions = installed_versions()
+    for backend in all_backends():
+        versions |= backend.program_versions()
+    return versions
 
 
 def _run_trials(

@@ -81,8 +81,26 @@ def _compute_dtype(
 
     If the wanted dtype cannot be used, returns one that can, and adds a problem, or a note for `auto`.
     """
+    backend = hardware.backend
+    wanted = _dtype_for_device(config, model, hardware, dtype, findings)
+    usable = backend.compute_dtypes(config, model, hardware.device)
+    if wanted in usable:
+        return wanted
+
+    reason = f"backend={backend.name} has no {wanted} kernels for this model"
+    if dtype.compute == "auto":
+        findings.notes.append(f"The model runs in {usable[0]}: {reason}.")
+    else:
+        findings.add(config.problem("dtype.compute", f"cannot be used: {reason}", {"dtype.compute": usable[0]}))
+    return usable[0]
+
+
+def _dtype_for_device(
+    config: Config, model: Model, hardware: ResolvedHardware, dtype: DtypeSettings, findings: Findings
+) -> Dtype:
+    """Returns the wanted dtype, or with a finding, one that the device has and that the model does not overflow."""
     device = hardware.device
-    if not hardware.backend.builder and model.published_dtype in get_args(Dtype):
+    if hardware.backend.keeps_published_dtype and model.published_dtype in get_args(Dtype):
         return _published_dtype(config, model, hardware, dtype.compute, findings)
     if not device.is_gpu:
         return "float32" if dtype.compute == "auto" else dtype.compute

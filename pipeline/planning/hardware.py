@@ -39,10 +39,12 @@ def plan_hardware(config: Config, model: ResolvedModel, findings: Findings) -> R
         raise Refused("A GPU is described by both hardware.sm and hardware.memory_gib. Set both, or try hardware=l4.")
 
     given = model.given_spec
-    name = given.backend if given else config.settings.backend.name
+    name = given.backend if given else model.fallback or config.settings.backend.name
     backend = _choose_backend(config, findings) if name == "auto" else get_backend(name)
 
     uses_gpu = backend.uses_gpu(hardware.name)
+    if uses_gpu and not names_gpu and backend.defaults_to_cpu(config.settings):
+        uses_gpu = False
     if (uses_gpu and hardware.name == CPU) or (names_gpu and not uses_gpu):
         device_type = "GPU" if uses_gpu else "CPU"
         cause = f"computes on a {device_type}, which contradicts {config.cite('hardware.name')}"

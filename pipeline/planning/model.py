@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from pipeline.backends import backends_that_load, fixed_settings, get_backend, read_foreign_artifact
+from pipeline.backends import all_backends, backends_that_load, fixed_settings, get_backend, read_foreign_artifact
 from pipeline.config import Config
 from pipeline.config.schema import ModelSettings
 from pipeline.errors import Refused, cite, join_sentences
@@ -30,6 +30,7 @@ class ResolvedModel:
     model: Model
     given: GivenEngine | None = None  # the engine that `engine=` gives
     given_folder: GivenEngine | None = None  # in its place, a Hugging Face folder, which fixes no layout or limit
+    fallback: str | None = None  # the backend that `backend=auto` takes, if the converter cannot read the model
 
     @property
     def given_spec(self) -> EngineSpec | None:
@@ -40,7 +41,7 @@ def plan_model(config: Config, findings: Findings) -> ResolvedModel:
     """Returns the model, and the engine if one was given. Raises Refused if either cannot be read."""
     if config.settings.engine:
         return _resolve_given_engine(config, config.settings.engine, findings)
-    return ResolvedModel(_resolve_published_model(config, findings))
+    return _resolve_published_model(config, findings)
 
 
 def with_folder_settings(config: Config, model: ResolvedModel) -> Config:
@@ -88,16 +89,22 @@ def resolve_model_cached(
     return outcome
 
 
-def _resolve_published_model(config: Config, findings: Findings) -> Model:
+def _resolve_published_model(config: Config, findings: Findings) -> ResolvedModel:
     """Returns the model that `model.source` names. Raises Refused if it cannot be read.
 
-    If it only cannot be converted, the refusal suggests the backends that load it unconverted.
+    If it only cannot be converted, `backend=auto` falls back on a backend that loads it unconverted. Otherwise the
+    refusal suggests such backends.
     """
     backend_name = config.settings.backend.name
     converted = backend_name == "auto" or get_backend(backend_name).builder is not None
     try:
-        return resolve_model_cached(config, config.settings.model, findings, converted=converted)
+        return ResolvedModel(resolve_model_cached(config, config.settings.model, findings, converted=converted))
     except Unconvertible as refusal:
+        # A field that our decoder does not apply is not left to another backend unasked: that one may ignore it.
+        if backend_name == "auto" and not refusal.field:
+            resolved = _resolve_for_fallback(config, findings)
+            if resolved:
+                return resolved
         names = _backends_that_load_unconverted(config)
         if not names:
             raise
@@ -107,13 +114,33 @@ def _resolve_published_model(config: Config, findings: Findings) -> Model:
         raise Refused(*problems) from None
 
 
+def _resolve_for_fallback(config: Config, findings: Findings) -> ResolvedModel | None:
+    """Returns the unconverted model with the backend that `backend=auto` takes for it, or None if there is none."""
+    model = _unconverted_model(config)
+    if not model:
+        return None
+    fallback = next((each.name for each in all_backends() if each.is_fallback_for(model, config.settings)), None)
+    if not fallback:
+        return None
+
+    lacking = model.outlined or (f"this {model.scheme.algo} quantization" if model.scheme else "this model")
+    findings.notes.append(f"Running with backend={fallback}, since our own decoder lacks {lacking}.")
+    resolve_model_cached(config, config.settings.model, findings, converted=False)  # for the model's own findings
+    return ResolvedModel(model, fallback=fallback)
+
+
 def _backends_that_load_unconverted(config: Config) -> list[str]:
     """Returns the names of the backends that can load the model's published folder as it is."""
+    model = _unconverted_model(config)
+    return [backend.name for backend in backends_that_load(model)] if model else []
+
+
+def _unconverted_model(config: Config) -> Model | None:
+    """Returns the model as a backend that reads its folder would take it, or None if even that is refused."""
     try:
-        model = resolve_model_cached(config, config.settings.model, Findings(), converted=False)
-        return [backend.name for backend in backends_that_load(model)]
+        return resolve_model_cached(config, config.settings.model, Findings(), converted=False)
     except Refused:
-        return []
+        return None
 
 
 def _resolve_given_engine(config: Config, folder: str, findings: Findings) -> ResolvedModel:

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from pipeline.backends import fixed_settings
+from pipeline.backends import fixed_settings, get_backend
 from pipeline.config import Config, settings_of
 from pipeline.errors import Fix, Problem, Refused, cite, join_sentences
 from pipeline.evaluation.check import CheckPlanContext
@@ -174,6 +174,7 @@ def _resolved_settings(
     """Returns the settings by dotted key, as a record keeps them: with what was resolved, and with absolute paths."""
     source = model.model.source
     resolved = {**engine.config.values, **fixed_settings(engine.spec)}
+    resolved |= get_backend(engine.spec.backend).recorded_settings(engine.config.settings)
     resolved |= {
         "model.source": source.name,
         "model.revision": source.revision,

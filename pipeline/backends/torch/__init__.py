@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from pipeline.backends.base import Backend, BuildContext, Builder, ExecutorRunner, GpuSupport
 from pipeline.backends.exporter import ContainerRequirements, Exporter
-from pipeline.backends.rules import no_gpu_problem, no_options_problem
+from pipeline.backends.rules import knows_no_gpu, no_gpu_problem, no_options_problem
 from pipeline.backends.torch import formats, memory, speed
 from pipeline.backends.torch.rules import MIN_SM, missing_software, old_gpu_cause, old_gpu_problem
 from pipeline.config import Config
@@ -103,8 +103,7 @@ class TorchBackend(Backend):
         return missing_software(gpu)
 
     def lacks_gpu_to_plan(self, config: Config, engine: EngineSpec, device: Device) -> bool:
-        settings = config.settings
-        return device.is_gpu and not (settings.engine or device.memory or settings.launch.name == "slurm")
+        return knows_no_gpu(config, device)
 
     def check_engine(
         self, config: Config, engine: EngineSpec, device: Device, findings: Findings, engine_dir: str | None

@@ -72,6 +72,7 @@ class LlmApiBackend(TrtllmBackend):
 
     runner = LlmApiRunner()
     exporter = LlmApiExporter()
+    keeps_published_dtype = True
     setting_names = ("options",)
 
     def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:

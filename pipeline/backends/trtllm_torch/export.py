@@ -15,8 +15,10 @@ import yaml
 from pipeline.backends.exporter import ExportedModel, StartScript, copy_files, ignored_serve_keys, write_script
 from pipeline.backends.published import needed_files, uses_preset_shape
 from pipeline.backends.trtllm.arguments import IGNORE_PROMPT_IN_PENALTIES, PENALTIES
-from pipeline.backends.trtllm.export import describe_host
+from pipeline.backends.trtllm.export import container_requirements, describe_host
+from pipeline.backends.trtllm.options import TrtllmOptions
 from pipeline.backends.trtllm.toolchain import planned_release
+from pipeline.backends.trtllm_torch.architectures import STORED_RELEASE, is_missing_from_stored_release
 from pipeline.backends.trtllm_torch.arguments import llm_arguments
 from pipeline.backends.trtllm_torch.sampler import CPP_SAMPLER
 from pipeline.config import Config, settings_of
@@ -143,7 +145,13 @@ def _write_model(plan: Plan, folder: Path) -> None:
 def _requirements(plan: Plan, settings: Settings) -> tuple[str, ...]:
     """Returns what serve.sh needs of its machine and its clients, in words."""
     release = "1.3 or later"
-    if settings.serve.model_name:
+    outlined = TrtllmOptions.of(plan.engine).outlined
+    if is_missing_from_stored_release(plan.engine.model.family, outlined):
+        release = (
+            f"in a release that has {outlined or plan.engine.model.family}. The list for {STORED_RELEASE} lacks that "
+            f"model, so change the Dockerfile's image, {container_requirements(plan).image}"
+        )
+    elif settings.serve.model_name:
         release += ", for serve.model_name"
     elif CPP_SAMPLER in plan.commands[_OPTIONS_FILE]:
         release = f"1.2, or a later one once sampler_type is removed from {_OPTIONS_FILE}"

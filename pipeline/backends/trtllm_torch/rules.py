@@ -4,7 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from pipeline.backends.published import uses_preset_shape
-from pipeline.backends.rules import derived_option_problem, option_problem, settings_by_option, smallest_window
+from pipeline.backends.rules import (
+    derived_option_problem,
+    option_problem,
+    settings_by_option,
+    smallest_window,
+    stored_list_note,
+)
 from pipeline.backends.trtllm.options import TrtllmOptions
 from pipeline.backends.trtllm.shared import DERIVED_OPTIONS
 from pipeline.backends.trtllm_torch import architectures
@@ -37,6 +43,7 @@ _SETTING_BY_OPTION = settings_by_option(
 )
 _USE_ENGINE_FLOW = {"backend": "trtllm"}
 _USE_TENSORRT = {"backend": "tensorrt"}
+_USE_VLLM = {"backend": "vllm"}
 _DEFAULT_ROPE_THETA = 10_000
 
 
@@ -59,17 +66,24 @@ def check_plan(config: Config, engine: EngineSpec, device: Device, findings: Fin
 
 
 def _check_model(engine: EngineSpec, findings: Findings) -> None:
-    """Raises Refused if `LLM` lacks the architecture. Adds a problem if it may ignore the model's sliding window.
+    """Raises Refused if the installed `LLM` lacks the architecture, and adds a note if only the stored list does.
 
+    Adds a problem if `LLM` may ignore the model's sliding window.
     For a model that no family here describes, adds a note that the forecast is rough.
     """
     model = engine.model
     outlined = TrtllmOptions.of(engine).outlined
-    if not architectures.supports_model(model.family, outlined):
-        cause = f"backend=trtllm_torch has no {outlined or model.family} model"
-        if outlined:
-            raise Refused(Problem(cause, advice="Choose another", value=outlined))
-        raise Refused(Problem(cause, [_USE_ENGINE_FLOW, _USE_TENSORRT], value=model.family))
+    name = outlined or model.family
+    is_supported = architectures.supports_model(model.family, outlined)
+    if architectures.is_missing_from_stored_release(model.family, outlined):
+        note = stored_list_note(f"TensorRT-LLM {architectures.STORED_RELEASE}", f"{name} model")
+        if is_supported:
+            note += " Later releases list that model."
+        findings.notes.append(note)
+    elif not is_supported:
+        cause = f"The installed TensorRT-LLM {engine.versions['tensorrt_llm']} has no {name} model"
+        fixes: list[Fix] = [_USE_VLLM] if outlined else [_USE_ENGINE_FLOW, _USE_TENSORRT]
+        raise Refused(Problem(cause, fixes, "Install a release that has it", value=name))
 
     if outlined:
         findings.notes.append(
@@ -84,7 +98,7 @@ def _check_model(engine: EngineSpec, findings: Findings) -> None:
             f"The model has a sliding window of {window:,} tokens, which backend=trtllm_torch is not known to apply "
             f"for {model.family}"
         )
-        fixes: list[Fix] = [{"limits.max_seq_len": window}, _USE_ENGINE_FLOW, _USE_TENSORRT]
+        fixes = [{"limits.max_seq_len": window}, _USE_ENGINE_FLOW, _USE_TENSORRT]
         findings.add(Problem(cause, fixes, value=max_seq_len, limit=window))
 
 
@@ -187,14 +201,15 @@ def _scheme_problem(config: Config, engine: EngineSpec, device: Device, scheme: 
         advice = (
             "Give one from NVIDIA's Model Optimizer, one in MXFP4 or in FP8 blocks of 128, or the unquantized model"
         )
-        return config.problem("model.source", cause, _USE_TENSORRT, advice=advice)
+        return config.problem("model.source", cause, _USE_TENSORRT, _USE_VLLM, advice=advice)
 
     sms = supported_sms(scheme, engine)
     if not device.sm or device.sm in sms:
         return None
     listed = ", ".join(f"sm{sm}" for sm in sms)
     cause = f"is quantized with {scheme}, which TensorRT-LLM runs only on {listed}, and the GPU is {device.target}"
-    return config.problem("model.source", cause, _USE_TENSORRT, advice="Give the unquantized model", limit=min(sms))
+    advice = "Give the unquantized model"
+    return config.problem("model.source", cause, _USE_TENSORRT, _USE_VLLM, advice=advice, limit=min(sms))
 
 
 def _check_adapter(config: Config, engine: EngineSpec, findings: Findings) -> None:

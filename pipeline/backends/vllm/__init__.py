@@ -3,18 +3,26 @@
 from msgspec.structs import replace
 
 from pipeline.backends.base import Backend, GpuSupport
+from pipeline.backends.rules import knows_no_gpu
 from pipeline.backends.vllm import memory, rules
+from pipeline.backends.vllm.architectures import known_release
 from pipeline.backends.vllm.builder import VllmFolderBuilder
-from pipeline.backends.vllm.installation import vllm_version
+from pipeline.backends.vllm.installation import find_installation, stored_release, vllm_version
+from pipeline.backends.vllm.layouts import layout_problems
 from pipeline.backends.vllm.options import stated_flags
+from pipeline.backends.vllm.program import recorded_command
 from pipeline.backends.vllm.runner import VllmRunner
 from pipeline.backends.vllm.sampling import speculation_problems
 from pipeline.config import Config
-from pipeline.config.schema import Settings
+from pipeline.config.schema import BackendSettings, Settings
+from pipeline.errors import Problem
+from pipeline.models.resolve import Model
 from pipeline.spec.artifacts import EngineSpec
+from pipeline.spec.base import Dtype
 from pipeline.spec.hardware import Device
-from pipeline.spec.model import Shard
+from pipeline.spec.model import ModelSpec, Shard
 from pipeline.spec.plan import Findings, Memory
+from pipeline.system.gpus import survey_gpus
 
 
 class VllmBackend(Backend):
@@ -23,8 +31,25 @@ class VllmBackend(Backend):
     folder_builder = VllmFolderBuilder()
     runner = VllmRunner()
     device_types = ("gpu", "cpu")
-    gpu = GpuSupport(min_sm=75, fp8_kv_cache_min_sm=80, default_batch_size=256)
+    gpu = GpuSupport(min_sm=rules.MIN_SM, fp8_kv_cache_min_sm=rules.FP8_KV_CACHE_MIN_SM, default_batch_size=256)
     setting_names = ("command", "cuda_graphs", "options")
+
+    def is_fallback_for(self, model: Model, settings: Settings) -> bool:
+        """Returns whether the installed vLLM loads the model, or else the stored release does."""
+        return rules.loads_model(stored_release(), model) or rules.loads_model(known_release(settings), model)
+
+    def defaults_to_cpu(self, settings: Settings) -> bool:
+        """Returns whether the installed vLLM is a CPU build, or with none, whether a local run has no GPU."""
+        installation = find_installation(settings.backend.command)
+        if installation:
+            return installation.is_cpu_build
+        return settings.launch.name == "local" and not survey_gpus().gpus
+
+    def compute_dtypes(self, config: Config, model: Model, device: Device) -> tuple[Dtype, ...]:
+        return rules.compute_dtypes(config, model, device)
+
+    def recorded_settings(self, settings: Settings) -> dict[str, str]:
+        return {"backend.command": recorded_command(settings.backend.command)}
 
     def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
         """Returns the spec with vLLM's release, installed or else the stored list's, and the stated flags."""
@@ -42,6 +67,26 @@ class VllmBackend(Backend):
         """Adds what vLLM's rules find."""
         rules.check_plan(config, engine, device, findings)
         findings.add(*speculation_problems(config.settings))
+
+    def check_layout(self, config: Config, model: ModelSpec, findings: Findings) -> None:
+        """Adds a problem unless the ranks get equal shares of each layer, and every stage gets a layer."""
+        findings.add(*layout_problems(config, model))
+
+    def lacks_gpu_to_plan(self, config: Config, engine: EngineSpec, device: Device) -> bool:
+        return knows_no_gpu(config, device)
+
+    def missing(self, devices: tuple[int, ...] = ()) -> list[Problem]:
+        """Returns a problem unless the default `backend.command` is a vLLM that can compute on this machine."""
+        gpu = survey_gpus().first(devices)
+        on_gpu = bool(gpu) and not self.defaults_to_cpu(Settings())
+        if gpu and on_gpu and gpu.sm < rules.MIN_SM:
+            return [rules.old_gpu_problem(gpu.target)]
+        problem = rules.program_problem(BackendSettings().command, on_gpu=on_gpu)
+        return [problem] if problem else []
+
+    def program_versions(self) -> dict[str, str]:
+        installation = find_installation(BackendSettings().command)
+        return {"vllm": installation.version} if installation else {}
 
 
 BACKEND = VllmBackend()

@@ -92,7 +92,7 @@ def _ask(command: str) -> Installation | str | None:
 def _fingerprint(words: list[str], python: str | None) -> tuple[str, ...]:
     """Returns values that change when the installation does. Installing a package changes its folder's time."""
     values = [os.environ.get(name, "") for name in _VARIABLES_THAT_ADD_MODELS]
-    paths = [_PROBE, *(Path(word) for word in words if os.path.isabs(word))]
+    paths = [_PROBE, *(Path(word) for word in words if Path(word).is_absolute())]
     if python:
         paths += sorted(Path(python).parent.parent.glob("lib*/python3*/*-packages"))
     else:  # nothing shows what a wrapper starts, so its answer is kept for a day at most
@@ -132,7 +132,7 @@ def _probe(words: tuple[str, ...], python: str, scratch: Path) -> Installation:
     """Returns what probe.py finds in the program's own interpreter."""
     answer = scratch / "answer.json"
     # With -c, the working folder heads the import path, as a script's own folder does when the script is run.
-    script = next(word for word in reversed(words) if os.path.isabs(word))
+    script = next(word for word in reversed(words) if Path(word).is_absolute())
     _run([python, "-c", _PROBE.read_text(encoding="utf-8"), str(answer)], scratch, Path(script).resolve().parent)
     return msgspec.json.decode(answer.read_bytes(), type=Installation)
 

@@ -22,7 +22,7 @@ def flag_name(option: str) -> str:
 
 def stated_flags(options: dict[str, Any] | None) -> dict[str, Any]:
     """Returns `backend.options` by the names of their flags."""
-    return {flag_name(name): value for name, value in (options or {}).items()}
+    return {flag_name(name): value for name, value in (options or {}).items() if value is not None}
 
 
 def numeric_flag(engine: EngineSpec, name: str) -> float | None:

@@ -19,7 +19,7 @@ _MAX_HEADER_BYTES = 4096
 def split_command(command: str) -> list[str]:
     """Returns the command's words, with each path made absolute. A path to a file is one word, even with spaces."""
     words = [command]
-    if not os.path.isfile(os.path.expanduser(command)):
+    if not _is_file(_absolute_word(command)):
         with suppress(ValueError):  # an unclosed quote may belong to a path
             words = shlex.split(command) or words
 
@@ -27,6 +27,13 @@ def split_command(command: str) -> list[str]:
     if os.sep in program:
         program = _absolute_word(program)
     return [program, *(_absolute_word(word) if word.startswith(("./", "../", "~/")) else word for word in arguments)]
+
+
+def _is_file(path: str) -> bool:
+    try:
+        return Path(path).is_file()
+    except OSError:  # a whole command may be too long for a file's name
+        return False
 
 
 def _absolute_word(path: str) -> str:
@@ -40,7 +47,7 @@ def _absolute_word(path: str) -> str:
 def recorded_command(command: str) -> str:
     """Returns `backend.command` as a record keeps it, so that it names the same program from any folder."""
     words = split_command(command)
-    if len(words) == 1 and os.path.isfile(words[0]):
+    if len(words) == 1 and _is_file(words[0]):
         return words[0]
     return shlex.join(words)
 
@@ -60,7 +67,7 @@ def interpreter_of(words: list[str]) -> str | None:
     if _is_python(words[0]):
         return words[0]
     try:
-        with open(words[0], "rb") as file:
+        with Path(words[0]).open("rb") as file:
             header = os.fsdecode(file.read(_MAX_HEADER_BYTES))
         if not header.startswith("#!"):
             return None

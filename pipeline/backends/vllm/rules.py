@@ -1,10 +1,145 @@
-"""The rules of `backend=vllm`: the models, weights and options that it loads correctly."""
+"""The rules of `backend=vllm`: the models, weights and options that it loads, and what it needs of a machine."""
 
+from collections.abc import Iterator
+
+from pipeline.backends import default_backend
+from pipeline.backends.rules import knows_no_gpu, no_gpu_problem
+from pipeline.backends.vllm.architectures import check_architecture, check_published_files, generates_with
+from pipeline.backends.vllm.installation import Installation, find_installation, why_broken
+from pipeline.backends.vllm.layouts import check_pp_support
+from pipeline.backends.vllm.options import LIBRARY
+from pipeline.backends.vllm.published_config import published_config
+from pipeline.backends.vllm.reserved_flags import option_problems
+from pipeline.backends.vllm.schemes import check_scheme, loads_scheme, scheme_dtypes
 from pipeline.config import Config
+from pipeline.errors import Fix, Problem, join_sentences
+from pipeline.models.resolve import Model
 from pipeline.spec.artifacts import EngineSpec
-from pipeline.spec.hardware import Device
+from pipeline.spec.base import Dtype
+from pipeline.spec.hardware import CPU, Device, Target
 from pipeline.spec.plan import Findings
+from pipeline.system.gpus import survey_gpus
+from pipeline.system.host import cpu_features
+
+MIN_SM = 75
+FP8_KV_CACHE_MIN_SM = 80
+_CPU_HEAD_SIZES = (32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
+_CPU_FP8_HEAD_MULTIPLE = 32
+_COMMAND_KEY = "backend.command"
+_INSTALL_FOR_GPU = "Run `pip install vllm` in an environment of its own, and set backend.command to its bin/vllm"
+_INSTALL_FOR_CPU = (
+    "Install vLLM's CPU wheel, from github.com/vllm-project/vllm/releases, in an environment of its own, "
+    "and set backend.command to its bin/vllm"
+)
+
+
+def loads_model(release: Installation, model: Model) -> bool:
+    """Returns whether the release generates text with the model as it was published, on some device."""
+    if model.scheme and not loads_scheme(release, model.scheme):
+        return False
+    return generates_with(release, model.spec.family, model.outlined)
+
+
+def compute_dtypes(config: Config, model: Model, device: Device) -> tuple[Dtype, ...]:
+    """Returns the dtypes that vLLM has kernels for with this model, beginning with the one to fall back on."""
+    dtypes: tuple[Dtype, ...] = ("float32", "bfloat16", "float16")
+    if model.scheme and not model.scheme.has_float_weights:
+        dtypes = scheme_dtypes(model.scheme)
+    if model.outlined and published_config(config).size("linear_num_value_heads"):  # Gated DeltaNet, as in Qwen3.5
+        return tuple(dtype for dtype in dtypes if dtype != "float32") if device.is_gpu else ("bfloat16",)
+    return dtypes
 
 
 def check_plan(config: Config, engine: EngineSpec, device: Device, findings: Findings) -> None:
-    """Adds the problems, obstacles and notes for the model, its weights and the options."""
+    """Adds the problems, obstacles and notes for the model, its weights, the options and the machine."""
+    with findings.gather():  # nothing else about the model matters if vLLM lacks it
+        check_architecture(config, engine, findings)
+        check_published_files(config, engine, findings)
+        check_scheme(config, device, findings)
+        check_pp_support(config, engine, findings)
+    findings.add(*option_problems(config))
+
+    if device.is_gpu:
+        findings.add(*_gpu_problems(config, engine, device))
+    else:
+        _check_cpu(config, engine, findings)
+    if config.settings.launch.name == "local":
+        findings.add_obstacles("run", *_program_problems(config, device))
+
+
+def _gpu_problems(config: Config, engine: EngineSpec, device: Device) -> Iterator[Problem]:
+    """Yields a problem if there is no GPU to plan for, or if it is too old for vLLM or for the model's KV cache."""
+    on_cpu = {"backend": default_backend(on_gpu=False).name, "hardware": CPU}
+    if knows_no_gpu(config, device):
+        yield no_gpu_problem(engine.backend, on_cpu)
+    elif device.target and device.target.sm < MIN_SM:
+        yield old_gpu_problem(device.target)._replace(fixes=[on_cpu])
+    elif device.sm and device.sm < FP8_KV_CACHE_MIN_SM and _model_asks_for_fp8_cache(config, engine):
+        min_sm = FP8_KV_CACHE_MIN_SM
+        cause = f"asks for an FP8 KV cache, which needs sm{min_sm} or later, and the GPU is {device.target}"
+        yield config.problem("model.source", cause, advice="Use a newer GPU", limit=min_sm)
+
+
+def old_gpu_problem(gpu: Target) -> Problem:
+    """Returns the problem of a GPU that vLLM's wheels have no kernels for."""
+    cause = f"needs sm{MIN_SM} or later, and the GPU is {gpu}"
+    return Problem(cause, advice="Use a newer GPU", key="backend", value="vllm", limit=MIN_SM)
+
+
+def _model_asks_for_fp8_cache(config: Config, engine: EngineSpec) -> bool:
+    return engine.kv_cache == "fp8" and config.settings.dtype.kv_cache == "auto"
+
+
+def _check_cpu(config: Config, engine: EngineSpec, findings: Findings) -> None:
+    """Adds findings on what the CPU build has no kernels for, and notes on settings that only a GPU reads."""
+    findings.notes += config.unused_setting_notes("on a CPU", "launch.devices", "hardware.count", "backend.cuda_graphs")
+    gpus = survey_gpus().gpus
+    if gpus and config.settings.hardware.name != CPU:
+        findings.notes.append(f"Running on the CPU, not on the {gpus[0].name}: this {LIBRARY} is a CPU build.")
+
+    head_size = engine.model.head_size
+    has_latent_cache = published_config(config).size("kv_lora_rank")  # its kernels have other sizes
+    is_known = not (has_latent_cache or engine.model.has_guessed_sizes)
+    if is_known and head_size not in _CPU_HEAD_SIZES:
+        listed = ", ".join(map(str, _CPU_HEAD_SIZES))
+        cause = f"has heads of size {head_size}, and {LIBRARY} on a CPU has kernels only for {listed}"
+        fix = {"backend": default_backend(on_gpu=False).name}
+        findings.add(config.problem("model.source", cause, fix, advice="Use a GPU"))
+
+    if engine.kv_cache != "fp8":
+        return
+    fixes: list[Fix] = [] if _model_asks_for_fp8_cache(config, engine) else [{"dtype.kv_cache": "auto"}]
+    lead_in = f"gives an FP8 KV cache, for which {LIBRARY} on a CPU needs"
+    if has_latent_cache or head_size % _CPU_FP8_HEAD_MULTIPLE:
+        cause = f"{lead_in} ordinary heads, of a size that is a multiple of {_CPU_FP8_HEAD_MULTIPLE}"
+        findings.add(config.problem("dtype.kv_cache", cause, *fixes, advice="Use a GPU"))
+    elif "avx512f" not in cpu_features():
+        cause = f"{lead_in} AVX-512, and this processor lacks that"
+        findings.add_obstacles("run", config.problem("dtype.kv_cache", cause, *fixes, advice="Use a GPU"))
+
+
+def _program_problems(config: Config, device: Device) -> Iterator[Problem]:
+    """Yields what is wrong with this machine's vLLM, and says why it is needed if the user did not choose it."""
+    problem = program_problem(config.settings.backend.command, on_gpu=device.is_gpu)
+    if not problem:
+        return
+    if config.settings.backend.name == "auto":
+        problem = problem._replace(cause=join_sentences(problem.cause, f"Of the backends, this model needs {LIBRARY}"))
+    yield problem
+
+
+def program_problem(command: str, *, on_gpu: bool) -> Problem | None:
+    """Returns a problem if the program is missing, is broken or is built for the other type of device, or else None."""
+    installation = find_installation(command)
+    if installation and installation.is_cpu_build != on_gpu:
+        return None
+
+    failure = why_broken(command)
+    if installation:
+        build = "a CPU" if installation.is_cpu_build else "a GPU"
+        cause = f"is {LIBRARY} {installation.version}, which is built to compute only on {build}"
+    elif failure:
+        cause = f"is not a working {LIBRARY}: it {failure.removesuffix('.')}"
+    else:
+        cause = "is not a program on this machine"
+    return Problem(cause, advice=_INSTALL_FOR_GPU if on_gpu else _INSTALL_FOR_CPU, key=_COMMAND_KEY, value=command)

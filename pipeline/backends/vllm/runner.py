@@ -10,9 +10,10 @@ from pipeline.backends.external import ExternalRunner
 from pipeline.backends.published import fetch_model, uses_preset_shape
 from pipeline.backends.vllm import kv_cache, memory
 from pipeline.backends.vllm.arguments import MAX_LOGPROBS
-from pipeline.backends.vllm.installation import vllm_command
+from pipeline.backends.vllm.installation import stored_release, vllm_command
 from pipeline.backends.vllm.nodes import node_sizes
 from pipeline.backends.vllm.options import VllmOptions
+from pipeline.backends.vllm.rules import loads_model
 from pipeline.backends.vllm.sampling import generation_problems, sampler_problems
 from pipeline.config import settings_of
 from pipeline.models.resolve import Model
@@ -46,8 +47,8 @@ class VllmRunner(ExternalRunner):
         return node_sizes(layout, replicas, is_moe=has_experts(model))
 
     def loads_published(self, model: Model) -> bool:
-        """Returns whether vLLM has the model's architecture."""
-        return True
+        """Returns whether the stored release has the model's architecture, and its quantization if it has any."""
+        return loads_model(stored_release(), model)
 
     def published_options(self, model: Model) -> dict[str, Any]:
         """Returns the options that record the model's quantization scheme, and an architecture that we lack."""

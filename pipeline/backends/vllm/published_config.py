@@ -1,0 +1,41 @@
+"""Reads the fields of config.json that vLLM's rules need, and that a `ModelSpec` does not hold."""
+
+from typing import Any, NamedTuple
+
+from pipeline.config import Config
+from pipeline.models.fields import Fields
+from pipeline.models.hub import open_folder
+from pipeline.models.packed.config import DeclaredQuantization, declared_quantization
+from pipeline.store.files import absolute
+
+
+class PublishedConfig(NamedTuple):
+    """What a model's config says of its language model."""
+
+    text: dict[str, Any]  # `text_config`, or the whole config of a model that has only text
+    scheme: DeclaredQuantization | None
+
+    def size(self, name: str) -> int:
+        """Returns a field's value, or 0 unless that is one integer."""
+        value = self.text.get(name)
+        return value if type(value) is int else 0
+
+
+def published_config(config: Config) -> PublishedConfig:
+    """Returns the model's config, which is read once for a command. It is empty for a given engine."""
+    settings = config.settings.model
+    if config.settings.engine:
+        return PublishedConfig({}, None)
+
+    def read() -> PublishedConfig:
+        name = str(settings.source)
+        folder = None
+        raw = dict(settings.shape or {})  # a preset's files may be out of reach, and its shape says the same
+        if not raw or absolute(name).is_dir():
+            folder = open_folder(name, settings.revision)
+            raw = folder.json("config.json")
+        text = raw.get("text_config")
+        scheme = declared_quantization(Fields(raw, f"config.json of {name}"), folder)
+        return PublishedConfig(text if isinstance(text, dict) else raw, scheme)
+
+    return config.cached(("vllm config", settings.source, settings.revision, str(settings.shape)), read)
