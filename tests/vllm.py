@@ -16,12 +16,18 @@ STANDIN = Path(__file__).parent / "standins" / "vllm"
 
 @pytest.fixture(scope="session")
 def standin_vllm(tmp_path_factory):
-    """The stand-in's program, in an environment of its own that also sees the packages of this one."""
-    folder = tmp_path_factory.mktemp("vllm-env")
+    """The program of a stand-in that tests share, which is a CPU build."""
+    return install_standin(tmp_path_factory.mktemp("vllm-env"))
+
+
+def install_standin(folder, version="0.32.0+cpu"):
+    """Returns the stand-in's program, in an environment of its own that also sees the packages of this one."""
     venv.create(folder, symlinks=True)
     packages = folder / "lib" / f"python{sys.version_info.major}.{sys.version_info.minor}" / "site-packages"
     (packages / "standin.pth").write_text(f"{sysconfig.get_path('purelib')}\n")
     (packages / "vllm").symlink_to(STANDIN / "vllm")
+    (packages / f"vllm-{version}.dist-info").mkdir()
+    (packages / f"vllm-{version}.dist-info" / "METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
     program = folder / "bin" / "vllm"
     program.write_text(f"#!{folder}/bin/python\nfrom vllm.cli import main\n\nmain()\n")
     program.chmod(0o755)

@@ -104,7 +104,11 @@ def _check_cpu(config: Config, engine: EngineSpec, findings: Findings) -> None:
         listed = ", ".join(map(str, _CPU_HEAD_SIZES))
         cause = f"has heads of size {head_size}, and {LIBRARY} on a CPU has kernels only for {listed}"
         fix = {"backend": default_backend(on_gpu=False).name}
-        findings.add(config.problem("model.source", cause, fix, advice="Use a GPU"))
+        problem = config.problem("model.source", cause, fix, advice="Use a GPU")
+        if engine.folder:  # the folder that is built here also suits a GPU
+            findings.add_obstacles("run", problem)
+        else:
+            findings.add(problem)
 
     if engine.kv_cache != "fp8":
         return

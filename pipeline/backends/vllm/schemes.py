@@ -70,7 +70,7 @@ def _format_of(scheme: DeclaredQuantization) -> _Format | None:
     if scheme.method == "modelopt":
         algo = str(raw.get("quant_algo")).upper()
         if algo == "MIXED_PRECISION" and "NVFP4" in str(raw.get("quantized_layers")):
-            return _NVFP4._replace(name="NVFP4 in part")
+            return _NVFP4._replace(name="mixed precision with NVFP4")
         return _BY_MODELOPT_ALGO.get(algo)
     if scheme.method == "compressed-tensors":
         other = _Format(scheme.method, dtypes=(*_HALF, "float32"))
@@ -128,7 +128,7 @@ def check_scheme(config: Config, device: Device, findings: Findings) -> None:
     if problem:
         findings.add(problem)
         return
-    note = f"The weights are {weight_format.name} as published, and are loaded as they are."
+    note = f"The weights are loaded as they were published, in {weight_format.name}."
     if device.sm and device.sm < weight_format.native_sm:
         note += f" A GPU before sm{weight_format.native_sm} has no such arithmetic, and widens them as it multiplies."
     findings.notes.append(note)

@@ -3,9 +3,9 @@
 It keeps the defaults with which vLLM changes an answer, so that a test fails if we leave one unstated.
 """
 
-import os
+from importlib.metadata import version
 
-__version__ = os.environ.get("STANDIN_VLLM_VERSION", "0.32.0+cpu")
+__version__ = version("vllm").partition("+")[0]  # as in vLLM, only the metadata names the build
 
 _CAUSAL = """
 DeepseekV3 Gemma2 Gemma3 Glm Glm4 GPTNeoX GptOss Granite Llama Mistral Mixtral NemotronH Olmo2 Phi3 Qwen2 Qwen3 Qwen3Moe
