@@ -11,7 +11,7 @@ from pipeline.backends import BuildContext, get_backend
 from pipeline.errors import Failed
 from pipeline.evaluation.check import CheckRunContext
 from pipeline.evaluation.checks import planned_checks
-from pipeline.evaluation.metrics import ENGINE_SIZE, KV_CACHE_TOKENS, Timings
+from pipeline.evaluation.metrics import ENGINE_SIZE, KV_CACHE_FORECAST, KV_CACHE_TOKENS, Timings
 from pipeline.evaluation.reference import reference_outputs
 from pipeline.launch.hosts import check_hosts
 from pipeline.launch.ranks import Ranks
@@ -279,6 +279,8 @@ def _start_ranks(journal: Journal, running: ExitStack, on_loss: Callable[[Failed
     journal.world_size = ranks.world_size
     if ranks.kv_cache_tokens:
         journal.metrics[KV_CACHE_TOKENS.name] = ranks.kv_cache_tokens
+        if plan.kv_capacity_tokens:
+            journal.metrics[KV_CACHE_FORECAST.name] = plan.kv_capacity_tokens
     return ranks
 
 
