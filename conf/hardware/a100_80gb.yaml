@@ -5,3 +5,4 @@ bandwidth_gb_s: 2039
 float16_tflops: 312
 link: nvlink
 link_gb_s: 300
+network_gb_s: 25

@@ -6,3 +6,4 @@ float16_tflops: 2250
 fp8_tflops: 4500
 link: nvlink
 link_gb_s: 900
+network_gb_s: 50

@@ -7,3 +7,4 @@ float16_tflops: 125
 fp8_tflops: 250
 link: pcie
 link_gb_s: 25
+network_gb_s: 25

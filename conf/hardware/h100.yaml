@@ -6,3 +6,4 @@ float16_tflops: 989
 fp8_tflops: 1978
 link: nvlink
 link_gb_s: 450
+network_gb_s: 50

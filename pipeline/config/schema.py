@@ -134,6 +134,8 @@ class HardwareSettings(Frozen, frozen=True):
     fp8_tflops: Rate | None = None  # The GPU's peak FP8 TFLOPS, if it has FP8.
     link: Literal["pcie", "nvlink"] = "pcie"  # The interconnect between the GPUs of a host.
     link_gb_s: Rate = 32.0  # The interconnect's bandwidth for one GPU, in one direction.
+    nvlink_gpus: Positive | None = None  # The number of GPUs that NVLink joins across hosts, as in an NVL72 rack.
+    network_gb_s: Rate = 3.0  # One GPU's bandwidth to other hosts, in one direction.
     price_per_hour: Amount | None = None  # One GPU's price, in any currency, for the cost of a million tokens.
 
 

@@ -15,6 +15,7 @@ from pipeline.forecast.calibration import CalibrationSample, calibrate, read_cal
 from pipeline.forecast.formula import SpeedModel
 from pipeline.forecast.ranges import (
     EXTRAPOLATED_SPREAD,
+    GUESSED_SPREAD,
     USUAL_SPREAD,
     Traffic,
     rounded_ms,
@@ -148,6 +149,9 @@ class Forecaster:
         if load.arrival_rate:  # no run calibrates a queue
             extrapolations.append("an arrival rate")
         spread = EXTRAPOLATED_SPREAD if extrapolations else USUAL_SPREAD
+        if deployment.engine.model.has_guessed_sizes and not calibration.same_engine:
+            extrapolations.append("a model whose sizes are a guess")
+            spread = GUESSED_SPREAD
 
         is_one_batch = load.concurrency is not None and self._settings.evaluate.requests == load.concurrency
         max_running = self.max_running(deployment, load)
@@ -227,10 +231,11 @@ class Forecaster:
         card = gpu.gpu_specifications(deployment.device, self._settings.hardware)
         if not card:
             return None
-        rates = gpu.gpu_rates(engine, deployment.device, card)
+        gpus_per_host = gpu.count_gpus_per_host(engine, deployment.device, deployment.replicas)
+        rates = gpu.gpu_rates(engine, card, gpus_per_host)
         model = gpu.gpu_speed_model(engine, rates, beams=self._beams, sampled=self._sampled)
 
-        extrapolations = _gpu_extrapolations(deployment, model, card.name)
+        extrapolations = _gpu_extrapolations(deployment, model, card.name, gpus_per_host)
         uses_our_scheduler = get_backend(engine.backend).runner.uses_our_scheduler
         if extrapolations and uses_our_scheduler:
             model = replace(model, no_faster_than=replace(model, profile=TENSORRT_LLM))
@@ -324,7 +329,7 @@ def _whole_requests(requests: float, batch: int) -> int:
     return max(1, min(batch, int(requests)))
 
 
-def _gpu_extrapolations(deployment: Deployment, model: SpeedModel, gpu_name: str) -> list[str]:
+def _gpu_extrapolations(deployment: Deployment, model: SpeedModel, gpu_name: str, gpus_per_host: int) -> list[str]:
     """Returns a phrase for each way in which this deployment differs from all that its backend was timed on."""
     measured = model.profile.measured
     if not measured.gpus:
@@ -338,7 +343,7 @@ def _gpu_extrapolations(deployment: Deployment, model: SpeedModel, gpu_name: str
         "a mixture": bool(model.costs.experts) and not measured.mixtures,
         "a split model": layout.world_size > 1 and not measured.split_models,
         "several stages that are each split": layout.tp > 1 and layout.pp > 1 and measured.split_models,
-        "several hosts": (deployment.device.ranks or math.inf) < layout.world_size,
+        "several hosts": gpus_per_host < layout.world_size,
     }
     return [reason for reason in applies if applies[reason]]
 
@@ -347,6 +352,8 @@ def _subject(deployment: Deployment, model: SpeedModel, device_name: str) -> Sub
     """Returns the description of a deployment by which earlier runs are matched to a plan for calibration."""
     engine = deployment.engine
     placement = f"tp {engine.parallel.tp} × pp {engine.parallel.pp}"
+    if engine.parallel.ep > 1:
+        placement += f" with ep {engine.parallel.ep}"
     precision = engine.precision
     if precision == "float32":
         precision = get_backend(engine.backend).weight_dtype(engine)

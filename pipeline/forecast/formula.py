@@ -101,6 +101,11 @@ class SpeedModel(ABC):
     def costs(self) -> ModelCosts:
         return model_costs(self.sizes, self.layout.tp)
 
+    @property
+    def coupled_replicas(self) -> int:
+        """Returns how many replicas share their experts, and so take every step together."""
+        return max(1, self.layout.ep // self.layout.tp)
+
     def sum_over_layers(self, per_position: ByWindow, positions: float, queries: float) -> float:
         """Returns the sum over the layers of each one's cost per position, times the positions that it attends to.
 
@@ -126,7 +131,7 @@ class SpeedModel(ABC):
         steps = self._batch_steps(load, requests_per_step)
 
         # With long prompts, other requests' prompts are most of the time between two tokens.
-        stalls_per_token = (requests_per_step - 1) / load.output_len
+        stalls_per_token = (self.coupled_replicas * requests_per_step - 1) / load.output_len
         tpot_s = self.calibration.decode * (steps.decode.seconds + stalls_per_token * steps.stall_s)
 
         prefill_s = self.calibration.prefill * steps.prefill.seconds

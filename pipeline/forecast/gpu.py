@@ -3,7 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import msgspec
@@ -13,14 +13,16 @@ from pipeline.backends import get_backend
 from pipeline.config.locations import PACKAGED_DIR
 from pipeline.config.schema import HardwareSettings
 from pipeline.forecast.formula import SpeedModel, StepTime
+from pipeline.forecast.links import ONE_HOST, Links, Network
 from pipeline.forecast.model_costs import model_costs
+from pipeline.models.loaded_weights import bytes_per_layer_weight
 from pipeline.models.sizes import kv_value_bytes, model_sizes
 from pipeline.spec.artifacts import EngineSpec
-from pipeline.spec.hardware import Device
+from pipeline.spec.hardware import USUAL_GPUS_PER_HOST, Device
 from pipeline.spec.sizes import dtype_bytes
 from pipeline.text import GIB
 
-_SCALE_BYTES_PER_WEIGHT = {"int4": 0.03, "fp4": 0.0625, "mxfp4": 0.03}
+_SCALE_BYTES_PER_WEIGHT = {"int4": 0.03, "fp4": 0.0625, "nvfp4": 0.0625, "mxfp4": 0.03}
 _HALF_BYTES = dtype_bytes("float16")  # the size of an activation, a weight of the head, or a dequantized weight
 _LOGIT_BYTES = dtype_bytes("float32")
 # TensorRT-LLM's KV cache gets this share of the memory that the weights and a reserve leave.
@@ -35,8 +37,9 @@ class GpuRates(NamedTuple):
     bandwidth: float  # the memory's bandwidth
     peak: float  # the peak FLOPs in the compute dtype
     product_peak: float  # the peak FLOPs in the type that the layers' weights are multiplied in
-    link: float  # the bandwidth between GPUs
+    link: float  # the bandwidth between the GPUs of a host
     nvlink: bool
+    network: Network = ONE_HOST
 
 
 _UNKNOWN_RATES = GpuRates(math.nan, math.nan, math.nan, math.nan, nvlink=False)
@@ -49,6 +52,7 @@ class GpuSpeedModel(SpeedModel):
     rates: GpuRates
     bytes_per_weight: float  # the size of a weight in the layers, with its share of a scale
     bytes_per_kv_value: float
+    bytes_per_dense_weight: float | None = None  # the same outside the experts, if it differs
 
     def device_time(self, tokens: float, rows: float, cached: float, pairs: float) -> StepTime:
         kernels = self.profile.kernels
@@ -69,14 +73,14 @@ class GpuSpeedModel(SpeedModel):
         return StepTime(
             memory=reading_s + other_bytes / bandwidth,
             compute=multiplying_s + attention_flops / attention_rate,
-            link=2 * num_layers * self._all_reduce_s(hidden_bytes),
+            link=self._link_s(tokens, rows),
             fixed=num_layers * kernels.layer_s,
         )
 
     def requests_in_paged_cache(self, memory: float, tokens_per_request: int) -> float:
         """Returns how many requests' KV cache and state TensorRT-LLM could hold, on GPUs of this memory."""
         costs = self.costs
-        weight_bytes = self.bytes_per_weight * costs.layer_weights
+        weight_bytes = self._weight_bytes(costs.layer_weights)
         weight_bytes += _HALF_BYTES * (costs.head_weights + costs.idle_weights)
         pool_bytes = _POOL_SHARE * (memory - weight_bytes / self.layout.world_size - _RESERVED_BYTES)
 
@@ -95,10 +99,16 @@ class GpuSpeedModel(SpeedModel):
         tp = self.layout.tp
 
         touched_weights = costs.touched_layer_weights(tokens)
-        weight_bytes = self.bytes_per_weight * touched_weights + _HALF_BYTES * costs.head_weights
+        multiplied_weights = tokens * costs.active_layer_weights
+        if self.layout.ep > 1:
+            # The step waits for the busiest rank, so it is as if all tp ranks had that rank's work.
+            in_experts = costs.busiest_rank_work(self._tokens_at_experts(tokens, rows), self.layout.ep)
+            touched_weights = costs.dense_weights + tp * in_experts.touched_weights
+            multiplied_weights = tokens * costs.dense_weights + tp * in_experts.multiplied_weights
+        weight_bytes = self._weight_bytes(touched_weights) + _HALF_BYTES * costs.head_weights
         reading_s = weight_bytes / (tp * bandwidth * kernels.weight_rate)
 
-        layers_at_peak_s = 2 * tokens * costs.active_layer_weights / self.rates.product_peak
+        layers_at_peak_s = 2 * multiplied_weights / self.rates.product_peak
         head_at_peak_s = 2 * rows * costs.head_weights / self.rates.peak
         multiplying_s = (layers_at_peak_s + head_at_peak_s) / (tp * kernels.peak_share)
 
@@ -114,12 +124,39 @@ class GpuSpeedModel(SpeedModel):
             multiplying_s *= 1 - kernels.overlap
         return reading_s, multiplying_s + dequantizing_s
 
-    def _all_reduce_s(self, message_bytes: float) -> float:
-        """Returns the seconds of one all-reduce over the tensor parallel ranks."""
+    def _weight_bytes(self, weights: float) -> float:
+        """Returns the bytes of so many of the layers' weights, among which are all those outside the experts."""
+        if not self.bytes_per_dense_weight:
+            return self.bytes_per_weight * weights
+        dense_weights = self.costs.dense_weights
+        return self.bytes_per_dense_weight * dense_weights + self.bytes_per_weight * (weights - dense_weights)
+
+    def _tokens_at_experts(self, tokens: float, rows: float) -> float:
+        """Returns the tokens that reach the experts: this replica's, and those that the others decode meanwhile."""
+        return tokens + (self.coupled_replicas - 1) * rows
+
+    @cached_property
+    def _links(self) -> Links:
         kernels = self.profile.kernels
-        tp = self.layout.tp
-        link_rate = self.rates.link if self.rates.nvlink else self.rates.link * kernels.pcie_share
-        return kernels.all_reduce_s * math.log2(tp) + 2 * (tp - 1) / tp * message_bytes / link_rate
+        rate = self.rates.link if self.rates.nvlink else self.rates.link * kernels.pcie_share
+        return Links(rate, self.rates.network, kernels)
+
+    def _link_s(self, tokens: float, rows: float) -> float:
+        """Returns the seconds of a step's collectives, two in each layer, and of its messages between hosts.
+
+        With expert parallelism, the all-to-all gathers every replica's tokens and scatters their sums. That moves as
+        many bytes as one all-reduce over all the experts' ranks.
+        """
+        layout = self.layout
+        token_bytes = _HALF_BYTES * self.sizes.hidden_size
+        all_to_alls = self.costs.num_moe_layers if layout.ep > 1 else 0
+        all_reduces = 2 * self.sizes.num_layers - all_to_alls
+
+        seconds = all_reduces * self._links.all_reduce_s(tokens * token_bytes, layout.tp)
+        if all_to_alls:
+            gathered_bytes = self._tokens_at_experts(tokens, rows) * token_bytes
+            seconds += all_to_alls * self._links.all_reduce_s(gathered_bytes, layout.ep)
+        return seconds + self._links.between_stages_s(tokens * token_bytes, layout.tp, layout.pp)
 
 
 def bytes_per_weight(dtype: str) -> float:
@@ -130,12 +167,27 @@ def bytes_per_weight(dtype: str) -> float:
 def layer_weight_bytes(engine: EngineSpec) -> float:
     """Returns roughly the bytes of the weights in all of an engine's layers, over all ranks."""
     costs = model_costs(model_sizes(engine.model), engine.parallel.tp)
-    return costs.layer_weights * bytes_per_weight(get_backend(engine.backend).weight_dtype(engine))
+    dense_bytes, expert_bytes = _dense_and_expert_bytes(engine)
+    return costs.dense_weights * dense_bytes + (costs.layer_weights - costs.dense_weights) * expert_bytes
+
+
+def _dense_and_expert_bytes(engine: EngineSpec) -> tuple[float, float]:
+    """Returns the bytes of a weight outside the experts, and of one within. A publisher may quantize them unlike."""
+    backend = get_backend(engine.backend)
+    weight_dtype = backend.weight_dtype(engine)
+    usual = bytes_per_weight(weight_dtype)
+    keeps_packing = engine.checkpoint.packing and weight_dtype == engine.precision
+    is_as_published = keeps_packing or model_sizes(engine.model).published_precisions
+    if backend.runner.uses_our_scheduler or not is_as_published:
+        return usual, usual
+    dense = bytes_per_layer_weight(engine, of_experts=False) or usual
+    return dense, bytes_per_layer_weight(engine, of_experts=True) or dense
 
 
 def gpu_speed_model(engine: EngineSpec, rates: GpuRates, *, beams: int, sampled: bool) -> GpuSpeedModel:
     """Returns the formula for an engine on GPUs that have these rates."""
     backend = get_backend(engine.backend)
+    dense_bytes, expert_bytes = _dense_and_expert_bytes(engine)
     return GpuSpeedModel(
         sizes=model_sizes(engine.model),
         layout=engine.parallel,
@@ -143,7 +195,8 @@ def gpu_speed_model(engine: EngineSpec, rates: GpuRates, *, beams: int, sampled:
         sampled=sampled,
         profile=backend.runner.step_profile(engine),
         rates=rates,
-        bytes_per_weight=bytes_per_weight(backend.weight_dtype(engine)),
+        bytes_per_weight=expert_bytes,
+        bytes_per_dense_weight=dense_bytes,
         bytes_per_kv_value=kv_value_bytes(engine),
     )
 
@@ -154,8 +207,8 @@ def requests_in_paged_cache(engine: EngineSpec, memory: float, tokens_per_reques
     return model.requests_in_paged_cache(memory, tokens_per_request)
 
 
-def gpu_rates(engine: EngineSpec, device: Device, gpu: HardwareSettings) -> GpuRates:
-    """Returns the rates of a GPU with these specifications, for the engine's types and layout."""
+def gpu_rates(engine: EngineSpec, gpu: HardwareSettings, gpus_per_host: int) -> GpuRates:
+    """Returns the rates of a GPU with these specifications, for the engine's types, in hosts of this size."""
     peak = 1e12 * (gpu.float16_tflops or 0)
     if engine.checkpoint.dtype == "float32":
         peak /= 2
@@ -164,10 +217,18 @@ def gpu_rates(engine: EngineSpec, device: Device, gpu: HardwareSettings) -> GpuR
     if gpu.fp8_tflops and _multiplies_in_fp8(engine):
         product_peak = 1e12 * gpu.fp8_tflops
 
-    within_a_host = engine.parallel.tp <= (device.ranks or engine.parallel.tp)
-    nvlink = gpu.link == "nvlink" and within_a_host
+    network = Network(max(gpus_per_host, gpu.nvlink_gpus or 0), 1e9 * gpu.network_gb_s)
     bandwidth = 1e9 * (gpu.bandwidth_gb_s or 0)
-    return GpuRates(bandwidth, peak, product_peak, link=1e9 * gpu.link_gb_s, nvlink=nvlink)
+    return GpuRates(bandwidth, peak, product_peak, 1e9 * gpu.link_gb_s, nvlink=gpu.link == "nvlink", network=network)
+
+
+def count_gpus_per_host(engine: EngineSpec, device: Device, replicas: int) -> int:
+    """Returns the ranks on the fullest host. GPUs that nobody has counted are taken to come in the usual hosts."""
+    num_ranks = device.ranks or engine.parallel.world_size * replicas
+    if device.count or num_ranks <= USUAL_GPUS_PER_HOST:
+        return num_ranks
+    runner = get_backend(engine.backend).runner
+    return runner.ranks_per_host(engine.model, engine.parallel, replicas, USUAL_GPUS_PER_HOST) or num_ranks
 
 
 def _multiplies_in_fp8(engine: EngineSpec) -> bool:

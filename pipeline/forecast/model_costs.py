@@ -1,5 +1,6 @@
 """What a forward step reads and computes of a model, summed over its layers."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from functools import lru_cache
@@ -11,6 +12,13 @@ from pipeline.spec.model import Layout
 from pipeline.spec.sizes import ModelSizes
 
 ByWindow = Mapping[int | None, int]  # a sum over the layers that have each sliding window. None is full attention
+
+
+class ExpertWork(NamedTuple):
+    """What one rank does for its experts in a step."""
+
+    touched_weights: float  # the weights that it reads
+    multiplied_weights: float  # the weights that it multiplies by, counted once for each token
 
 
 class ExpertGroup(NamedTuple):
@@ -31,6 +39,7 @@ class ModelCosts(NamedTuple):
 
     dense_weights: int  # the weights that every token is computed with, apart from the head
     experts: tuple[ExpertGroup, ...]
+    num_moe_layers: int
     head_weights: int
     idle_weights: int  # the embedding and any encoder, which take memory but no time
     attention_width: ByWindow  # query heads × head size
@@ -53,6 +62,25 @@ class ModelCosts(NamedTuple):
         """Returns the number of weights in the layers that a step of so many tokens is expected to read."""
         in_experts = sum(group.expected_touched(tokens) * group.weights_per_expert for group in self.experts)
         return self.dense_weights + in_experts
+
+    def busiest_rank_work(self, tokens: float, ep: int) -> ExpertWork:
+        """Returns the expected work of the busiest of `ep` ranks that hold whole experts, if routing is uniform."""
+        touched_weights = 0.0
+        multiplied_weights = 0.0
+        for group in self.experts:
+            touched = group.expected_touched(tokens)
+            chance_untouched = 1 - touched / group.num_experts
+            busiest = _expected_maximum(touched / ep, chance_untouched * touched / ep, ep)
+            touched_weights += min(busiest, math.ceil(group.num_experts / ep)) * group.weights_per_expert
+
+            routed = tokens * group.experts_per_token / ep
+            multiplied_weights += _expected_maximum(routed, routed, ep) * group.weights_per_expert
+        return ExpertWork(touched_weights, multiplied_weights)
+
+
+def _expected_maximum(mean: float, variance: float, count: int) -> float:
+    """Returns about the largest of `count` numbers of this mean and variance."""
+    return mean + math.sqrt(2 * variance * math.log(count))
 
 
 @lru_cache(maxsize=64)
@@ -82,6 +110,7 @@ def model_costs(sizes: ModelSizes, tp: int) -> ModelCosts:
     return ModelCosts(
         dense_weights=dense_weights,
         experts=tuple(ExpertGroup(count, chosen, weights) for (count, chosen), weights in expert_weights.items()),
+        num_moe_layers=sum(bool(layer.num_experts) for layer in sizes.layers),
         head_weights=head_weights,
         idle_weights=idle_weights,
         attention_width=attention_width,

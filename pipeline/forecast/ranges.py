@@ -11,6 +11,7 @@ from pipeline.spec.forecast import Calibration, Load, OpenRange, Range
 USUAL_SPREAD = 1.35
 LOADED_TTFT_SPREAD = 2.2  # the factor for the time to the first token, where requests share a replica
 EXTRAPOLATED_SPREAD = 2.0  # a judgement, since there was nothing to fit it to
+GUESSED_SPREAD = 4.0  # sizes that were guessed from a config have been this far from the true ones
 
 
 class Traffic(NamedTuple):
@@ -61,7 +62,7 @@ class SpeedRanges(NamedTuple):
 def speed_ranges(model: SpeedModel, traffic: Traffic, spread: float, limit_max_running: int) -> SpeedRanges:
     """Returns the expected speeds, with ranges of a factor of `spread` either way.
 
-    Where requests share a replica, the time to the first token has LOADED_TTFT_SPREAD instead. Until a run calibrates
+    Where requests share a replica, the time to the first token has at least LOADED_TTFT_SPREAD. Until a run calibrates
     the formula, the fast end of each range stops at `model.no_faster_than`, which runs `limit_max_running` requests at
     once.
     """
@@ -82,7 +83,7 @@ def speed_ranges(model: SpeedModel, traffic: Traffic, spread: float, limit_max_r
     steady = None if falls_behind else traffic.steady_speeds(model)
     speeds = steady or peak
 
-    ttft_spread = LOADED_TTFT_SPREAD if traffic.requests_per_replica > 1 else spread
+    ttft_spread = max(LOADED_TTFT_SPREAD, spread) if traffic.requests_per_replica > 1 else spread
     low_ttft_s = speeds.ttft_s / ttft_spread
     low_tpot_s = speeds.tpot_s / spread
     if limit:

@@ -43,6 +43,23 @@ def whole_weight_bytes(engine: EngineSpec) -> int:
     return _rank_bytes(_Weights.of(engine), whole, ep=1)
 
 
+def bytes_per_layer_weight(engine: EngineSpec, *, of_experts: bool) -> float | None:
+    """Returns the mean bytes of a matrix's weight in the experts, or else outside them. None if there are no such."""
+    return _bytes_per_layer_weight(_Weights.of(engine), of_experts=of_experts)
+
+
+@lru_cache(maxsize=64)
+def _bytes_per_layer_weight(weights: _Weights, *, of_experts: bool) -> float | None:
+    (whole,) = shards(weights.model, Layout())
+    bits = 0.0
+    count = 0
+    for tensor, copies in _loaded_tensors(weights, whole, ep=1):
+        if tensor.kind == "matrix" and tensor.module != "head" and bool(tensor.num_experts) == of_experts:
+            bits += copies * _tensor_bits(tensor, weights)
+            count += copies * tensor.weights
+    return bits / 8 / count if count else None
+
+
 @lru_cache(maxsize=1024)  # the search for a layout and for limits asks many times
 def _rank_bytes(weights: _Weights, shard: Shard, ep: int) -> int:
     """Returns the bytes of the weights of the rank that holds this shard."""

@@ -28,12 +28,12 @@ from pipeline.spec.sizes import DTYPE_BITS, LayerSizes, ModelSizes, ModuleRows, 
 _EXPERT_COUNT_FIELDS = ("n_routed_experts", "num_local_experts", "num_experts")
 
 
-@lru_cache(maxsize=64)
 def has_experts(model: ModelSpec) -> bool:
     """Returns whether the model is a mixture of experts, whether or not a family here describes it."""
     return model_sizes(model).largest_mixture is not None
 
 
+@lru_cache(maxsize=64)
 def model_sizes(model: ModelSpec) -> ModelSizes:
     """Returns `model.sizes` if that is set, or else the sizes that follow from the decoder's dimensions."""
     if model.sizes is not UNSET:

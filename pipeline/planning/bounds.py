@@ -40,6 +40,11 @@ class Bound:
         """Returns whether this is a lower bound on tokens or requests per second."""
         return self.side == "min" and "_per_s" in self.metric
 
+    @property
+    def is_on_latency(self) -> bool:
+        """Returns whether this is an upper bound on a latency that can be forecast."""
+        return self.side == "max" and self.metric in FORECAST_METRICS and self.metric.endswith("_ms")
+
     def describe_miss(self, metrics: Mapping[str, float]) -> str | None:
         """Returns how the metrics miss this bound, or None if they meet it. An absent or NaN metric is a miss."""
         value = metrics.get(self.metric)

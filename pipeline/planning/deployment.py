@@ -88,7 +88,8 @@ def plan_engine(
         with findings.stop_if_refused():
             search = LayoutSearch(config, model, hardware, demand)
             sizing = search.choose_quickly(findings) if is_trial else search.choose(findings)
-        config = with_layout(config, Layout(sizing.chosen.tp, sizing.chosen.pp), sizing.chosen.dp)
+        chosen = sizing.chosen
+        config = with_layout(config, Layout(chosen.tp, chosen.pp, chosen.ep), chosen.dp)
 
     layout = model.given.spec.parallel if model.given else config.settings.parallel.layout
     launch = plan_launch(config, backend, model.model.spec, layout, hardware.device, findings)

@@ -1,9 +1,11 @@
 """Tries one layout under the load, with any number of replicas, and says what each trial would miss."""
 
+import copy
 import math
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from msgspec.structs import replace
 
@@ -14,7 +16,7 @@ from pipeline.evaluation.checks.speed import THROUGHPUT_PER_DEVICE
 from pipeline.forecast import Deployment, count_devices
 from pipeline.forecast.gpu import layer_weight_bytes
 from pipeline.planning.bounds import FORECAST_METRICS, Bound, bounds_of, forecast_metrics
-from pipeline.planning.candidates import MAX_RANKS, DeviceBudget
+from pipeline.planning.candidates import MAX_RANKS, DeviceBudget, replica_counts
 from pipeline.planning.demand import Demand
 from pipeline.planning.kv_cache import PoolBudget
 from pipeline.spec.artifacts import EngineSpec, Limits
@@ -73,7 +75,7 @@ class LayoutTrial:
     def as_candidate(self) -> Candidate:
         """Returns the layout and its devices, as a Plan stores them."""
         layout = self.deployment.engine.parallel
-        return Candidate(layout.tp, layout.pp, self.deployment.replicas, count_devices(self.deployment))
+        return Candidate(layout.tp, layout.pp, self.deployment.replicas, count_devices(self.deployment), ep=layout.ep)
 
 
 def forecastable_bounds(select: SelectSettings, backend: Backend) -> list[Bound]:
@@ -93,30 +95,45 @@ class ReplicaTrials:
         self._budget = budget
         self._demand = demand
         self._bounds = forecastable_bounds(demand.settings.select, get_backend(engine.backend))
+        self._max_tpot: Bound | None = None
         self._trials: dict[int, LayoutTrial] = {}
+        self._unbounded_trials: dict[int, LayoutTrial] = {}  # without `_max_tpot`, so that `within` can share them
         self._required_bytes_cache: dict[tuple[Limits, int], int] = {}
 
         self.world_size = engine.parallel.world_size
-        self._weight_bytes_per_rank = int(layer_weight_bytes(engine) / self.world_size)
-        dp = demand.settings.parallel.dp
-        if dp == "auto":
-            max_replicas = max(1, min(budget.total_ranks, MAX_RANKS) // self.world_size)
-            self.replica_counts = range(1, max_replicas + 1)
-        else:
-            self.replica_counts = range(dp, dp + 1)
+        sharing_ranks = max(engine.parallel.tp, engine.parallel.ep) * engine.parallel.pp
+        self._weight_bytes_per_rank = int(layer_weight_bytes(engine) / sharing_ranks)
+        self.replica_counts = replica_counts(engine, demand.settings.parallel, budget)
+
+    def within(self, max_tpot_ms: float | None) -> Self:
+        """Returns these trials, with one more miss for those whose tokens take longer than this."""
+        bounded = copy.copy(self)
+        bounded._max_tpot = Bound("tpot_ms", "max", max_tpot_ms) if max_tpot_ms else None
+        bounded._trials = {}
+        return bounded
 
     def trial(self, replicas: int) -> LayoutTrial:
         """Returns the trial with this many replicas."""
+        if replicas not in self._unbounded_trials:
+            self._unbounded_trials[replicas] = self._make_trial(replicas)
         if replicas not in self._trials:
-            self._trials[replicas] = self._make_trial(replicas)
+            self._trials[replicas] = self._held_to_max_tpot(self._unbounded_trials[replicas])
         return self._trials[replicas]
 
-    def counts_below(self, num_ranks: int) -> range:
-        """Returns the allowed numbers of replicas that take fewer ranks than this."""
-        stop = min(self.replica_counts.stop, math.ceil(num_ranks / self.world_size))
-        return range(self.replica_counts.start, stop)
+    def _held_to_max_tpot(self, trial: LayoutTrial) -> LayoutTrial:
+        """Returns the trial, with a miss if its tokens are too slow."""
+        if not (self._max_tpot and trial.forecast):
+            return trial
+        miss = _bound_miss(self._max_tpot, trial.forecast.tpot_ms, trial.forecast)
+        if not miss:
+            return trial
+        return LayoutTrial(trial.deployment, trial.forecast, trial.metrics, [*trial.misses, miss])
 
-    def with_fewest_replicas(self, counts: range | None = None) -> LayoutTrial:
+    def counts_below(self, num_ranks: int) -> list[int]:
+        """Returns the allowed numbers of replicas that take fewer ranks than this."""
+        return [replicas for replicas in self.replica_counts if replicas * self.world_size < num_ranks]
+
+    def with_fewest_replicas(self, counts: Sequence[int] | None = None) -> LayoutTrial:
         """Returns the trial with the fewest replicas that more would not help, or else the one with the most.
 
         The numbers of replicas to try are `counts`, or all the allowed ones if that is None or empty.
@@ -139,8 +156,8 @@ class ReplicaTrials:
         def is_as_near(replicas: int) -> bool:
             return self.trial(replicas).distance <= DISTANCE_TOLERANCE * best.distance
 
-        fewer = range(self.replica_counts.start, best.deployment.replicas)
-        return self.trial(fewer.start + bisect_left(fewer, True, key=is_as_near))
+        fewer = self.counts_below(best.num_ranks)
+        return self.trial(self.replica_counts[bisect_left(fewer, True, key=is_as_near)])
 
     def _required_bytes(self, limits: Limits, ranks_per_device: int) -> int:
         """Returns the memory of the fullest device, or only a lower bound if that is far too much already."""
@@ -155,7 +172,10 @@ class ReplicaTrials:
 
     def _make_trial(self, replicas: int) -> LayoutTrial:
         """Returns a new trial: sizes the deployment, forecasts it and lists what it misses."""
-        ranks_per_host = min(self.world_size * replicas, self._budget.ranks_per_host or MAX_RANKS)
+        capacity = self._budget.ranks_per_host or MAX_RANKS
+        engine = self._engine
+        runner = get_backend(engine.backend).runner
+        ranks_per_host = runner.ranks_per_host(engine.model, engine.parallel, replicas, capacity) or capacity
         device = replace(self._device, ranks=ranks_per_host)
         ranks_per_device = 1 if device.is_gpu else ranks_per_host
         deployment = self._demand.size_deployment(

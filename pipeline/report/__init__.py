@@ -250,7 +250,7 @@ class RunComparison:
         return sentences
 
     def _caveats(self) -> list[str]:
-        """Returns sentences on the runs that are unfinished or shared their cores."""
+        """Returns sentences on the runs that are unfinished, or whose speed or KL does not compare with the others'."""
         caveats = []
         if self.pending:
             caveats.append(f"This may change: {len(self.pending)} of the runs are yet to finish.")
@@ -259,6 +259,13 @@ class RunComparison:
             caveats.append(
                 f"Speeds are not comparable: {join_first(side_by_side, _MAX_RUNS_NAMED)} ran side by side, on the same "
                 "cores. To compare them, run one point at a time."
+            )
+        with_kl = [row for row in self.rows if "kl" in row.metrics]
+        partial = [row.name for row in with_kl if row.has_partial_kl]
+        if 0 < len(partial) < len(with_kl):
+            caveats.append(
+                f"The KL of {join_first(partial, _MAX_RUNS_NAMED)} is from the top logprobs alone, so it may be lower "
+                "than the same error would give for the others."
             )
         return caveats
 

@@ -135,20 +135,21 @@ class ForecastComparison(RunComparison):
             f"It has the {choice.extreme} {choice.objective}, about {format_figure(best_value)}, "
             f"of those that qualify{choice.bounds_clause}.",
         ]
-        contenders = self._contenders(choice, best_value)
+        contenders = self._contenders(choice, choice.best)
         if contenders:
-            sentences.append(f"That is within the range of {', '.join(contenders)}, so measure before you choose.")
+            sentences.append(f"Its range overlaps that of {', '.join(contenders)}, so measure before you choose.")
         sentences.append(f"A forecast says nothing of {', '.join(self._bounded_without_forecast()) or 'accuracy'}.")
         return sentences
 
-    def _contenders(self, choice: RunChoice, best_value: float) -> list[str]:
-        """Returns the names of the other qualifying plans whose range for the objective includes `best_value`."""
+    def _contenders(self, choice: RunChoice, best: RunRow) -> list[str]:
+        """Returns the names of the other qualifying plans whose range for the objective overlaps the best one's."""
+        best_range = forecast_ranges(self.plans[best.number])[choice.objective]
         names = []
         for row in self.rows:
-            if row is choice.best or row.number in choice.excluded:
+            if row is best or row.number in choice.excluded:
                 continue
             objective_range = forecast_ranges(self.plans[row.number])[choice.objective]
-            if objective_range.low <= best_value <= objective_range.high:
+            if objective_range.low <= best_range.high and best_range.low <= objective_range.high:
                 names.append(row.name)
         return names
 

@@ -43,6 +43,7 @@ class RunRow:
     higher_is_better: dict[str, bool] = field(default_factory=dict)  # the better direction of each task's score
     engine: Path | None = None  # the folder of its built engine
     quantized: bool = False  # whether its weights or its KV cache are quantized
+    has_partial_kl: bool = False  # its KL is over the top logprobs alone, and so is a lower bound
     sweep: Path | None = None  # the sweep of which it is a point
     side_by_side: bool = False  # it shared its cores with another point, so its speeds are not comparable
     run_name: str | None = None  # the `name` setting
@@ -159,6 +160,7 @@ def read_row(folder: Path) -> RunRow:
         higher_is_better=read_score_directions(folder, metrics),
         environment=_environment(run, plan, result),
         quantized=_is_quantized(plan.engine),
+        has_partial_kl=bool(plan.evaluation.parity and plan.evaluation.parity.top_logprobs),
         engine=Path(build.path) if build and build.path else None,
     )
 

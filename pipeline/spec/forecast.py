@@ -92,9 +92,11 @@ class Candidate(Frozen, frozen=True):
     devices: int
     lost: str = ""  # why the layout was not chosen
     close: bool = False  # the layout lost by less than the forecast's range
+    ep: int = 1  # as in Layout
 
     def __str__(self) -> str:
-        return f"tp {self.tp} × pp {self.pp} × dp {self.dp}"
+        degrees = f"tp {self.tp} × pp {self.pp} × dp {self.dp}"
+        return f"{degrees} with ep {self.ep}" if self.ep > 1 else degrees
 
 
 class Sizing(Frozen, frozen=True):

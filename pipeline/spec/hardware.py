@@ -3,6 +3,7 @@
 from pipeline.spec.base import Frozen
 
 CPU = "cpu"
+USUAL_GPUS_PER_HOST = 8
 _UNIFIED_MEMORY_SMS = (87, 110, 121)  # the architectures whose GPUs use the host's memory
 
 

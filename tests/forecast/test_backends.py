@@ -182,7 +182,7 @@ def test_no_backend_is_named_for_a_tie_or_without_a_load_or_if_it_refuses_a_sett
 
 def test_a_refusal_offers_the_backends_that_do_find_a_layout():
     asked = [*BUSY, "backend=tensorrt", "parallel=auto", "hardware.count=1"]
-    for rate, offered in ((20, ["torch", "trtllm", "trtllm_torch"]), (200, [])):
+    for rate, offered in ((20, ["torch", "trtllm", "trtllm_torch", "vllm"]), (200, [])):
         with pytest.raises(pipeline.Refused) as refusal:
             pipeline.plan([*asked, f"evaluate.arrival_rate={rate}"])
         (problem,) = refusal.value.details

@@ -112,8 +112,12 @@ def test_the_nearest_layout_is_not_one_whose_queue_hides_its_first_token():
 
 def test_more_hosts_are_advised_only_where_the_backend_can_use_them():
     asked = [*SMALL, "parallel.dp=auto", "evaluate.concurrency=9", "limits.max_batch_size=1"]
-    notes = [" ".join(pipeline.plan([*asked, f"backend={name}"]).notes) for name in ("trtllm", "trtllm_torch")]
-    assert [("in one host" in each, "launch=slurm" in each) for each in notes] == [(True, True), (True, False)]
+    plan = pipeline.plan([*asked, "backend=trtllm"])
+    assert "launch=slurm" in " ".join(plan.notes)
+    assert pipeline.plan(plan.sizing.command[2:]).launch.job.nodes == 2
+    fixes = refused(*asked, "backend=trtllm_torch").fixes
+    assert {"backend": "trtllm"} in fixes
+    assert not any("hardware.count" in fix or "launch" in fix for fix in fixes)
 
 
 def test_a_pinned_key_that_the_backend_refuses_is_named_with_a_fix_that_works():
@@ -183,7 +187,7 @@ def test_the_auto_batch_follows_the_concurrency_as_far_as_it_fits(llama):
 
 
 def test_a_draft_is_counted_in_the_layout_and_in_every_replica(llama):
-    asked = [*SMALL, "parallel=auto", "evaluate.concurrency=16"]
+    asked = [*SMALL, "parallel=auto", "evaluate.concurrency=16", "select.max.tpot_ms=1000"]
     alone, drafted = pipeline.plan(asked), pipeline.plan([*asked, "speculate=self"])
     assert (alone.total_ranks, drafted.total_ranks) == (1, 2)
     assert drafted.forecast.uncalibrated is None  # so its run teaches nothing

@@ -97,7 +97,8 @@ def test_no_bound_on_a_tail_is_loose_enough_for_a_queue_that_may_never_end(metri
     with pytest.raises(pipeline.Refused, match=f"{metric} has no bound") as refusal:
         pipeline.plan(words)
     ((fix,),) = (problem.fixes for problem in refusal.value.details)
-    assert pipeline.plan([*words, f"hardware.count={fix['hardware.count']}"]).forecast.output_tokens_per_s.low == 5000
+    assert fix == {"launch": "slurm"}
+    assert pipeline.plan([*words, "launch=slurm"]).forecast.output_tokens_per_s.low == 5000
 
 
 def test_an_open_range_is_shown_and_compared(cli):

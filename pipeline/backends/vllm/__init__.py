@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from pipeline.backends.base import Backend, GpuSupport
 from pipeline.backends.rules import knows_no_gpu
-from pipeline.backends.vllm import memory, rules
+from pipeline.backends.vllm import memory, rules, speed
 from pipeline.backends.vllm.architectures import known_release
 from pipeline.backends.vllm.builder import VllmFolderBuilder
 from pipeline.backends.vllm.installation import find_installation, stored_release, vllm_version
@@ -60,6 +60,13 @@ class VllmBackend(Backend):
 
     def estimate_memory(self, engine: EngineSpec, shard: Shard, device: Device) -> Memory:
         return memory.forecast(engine, shard, device)
+
+    def weight_dtype(self, engine: EngineSpec) -> str:
+        """Returns the type of most of the layers' weights. vLLM never widens them, whatever the GPU."""
+        return engine.precision
+
+    def activation_dtype(self, engine: EngineSpec) -> str:
+        return speed.activation_dtype(engine)
 
     def check_engine(
         self, config: Config, engine: EngineSpec, device: Device, findings: Findings, engine_dir: str | None

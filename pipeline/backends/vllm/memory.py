@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pipeline.backends.activations import activation_bytes
 from pipeline.backends.vllm import kv_cache
 from pipeline.backends.vllm.paging import BlockLayout
+from pipeline.models.loaded_weights import loaded_weight_bytes
 from pipeline.models.sharding import distinct_shards
 from pipeline.models.sizes import RankSizes, rank_sizes
-from pipeline.models.tensors import FLOAT_BYTES
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.hardware import Device
 from pipeline.spec.model import Shard
@@ -30,18 +30,12 @@ def forecast(engine: EngineSpec, shard: Shard, device: Device) -> Memory:
     """Returns the least memory that a rank needs: its KV cache holds one request, and the others wait."""
     rank = rank_sizes(engine, shard)
     layout = kv_cache.blocks_of(engine, shard)
-    weights = _weight_bytes(engine, rank)
+    weights = loaded_weight_bytes(engine, shard)
     cache = layout.block_bytes * kv_cache.pool_blocks(engine, layout, device)
     overhead = _gpu_overhead_bytes(engine, rank) if device.is_gpu else _cpu_overhead_bytes(shard)
     workspace = overhead + _trial_pass_bytes(engine, rank, device)
     left_free = (weights + cache + workspace) * (1 / kv_cache.memory_utilization(engine) - 1)
     return Memory(weights, cache, int(workspace + left_free), overhead)
-
-
-def _weight_bytes(engine: EngineSpec, rank: RankSizes) -> int:
-    """Returns the bytes of a rank's weights."""
-    weights = sum(count * tensor.weights for tensor, count in rank.tensor_counts.items())
-    return weights * FLOAT_BYTES[engine.checkpoint.dtype]
 
 
 def _trial_pass_bytes(engine: EngineSpec, rank: RankSizes, device: Device) -> int:

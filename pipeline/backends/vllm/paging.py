@@ -93,7 +93,7 @@ def block_layout(model: ModelSizes, shard: Shard, value_bytes: int, block_size: 
 
 
 def _count_kinds(rank: RankSizes, layers: tuple[LayerSizes, ...], value_bytes: int) -> Counter[_LayerKind]:
-    """Returns how many of these layers are of each kind. A layer with both attention and state counts as two."""
+    """Returns how many of these layers are of each kind. A layer may have several caches, each of its own kind."""
     counts = Counter[_LayerKind]()
     for layer, count in Counter(layers).items():
         for kind in _kinds_of(rank, layer, value_bytes):
@@ -104,8 +104,10 @@ def _count_kinds(rank: RankSizes, layers: tuple[LayerSizes, ...], value_bytes: i
 def _kinds_of(rank: RankSizes, layer: LayerSizes, value_bytes: int) -> Iterator[_LayerKind]:
     """Yields what the rank caches for a layer, which may be nothing."""
     if layer.kv_values:
-        token_bytes = value_bytes * rank.share(layer.kv_values, layer.kv_split)
+        token_bytes = value_bytes * rank.kv_values(layer)
         yield _LayerKind(token_bytes, layer.window, is_latent=layer.kv_split == "replicated")
+    if layer.extra_kv_values:
+        yield _LayerKind(value_bytes * layer.extra_kv_values, is_latent=True)
     if layer.state_bytes:
         yield _LayerKind(state_bytes=rank.share(layer.state_bytes, layer.state_split))
 

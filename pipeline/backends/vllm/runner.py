@@ -8,7 +8,7 @@ import msgspec
 
 from pipeline.backends.external import ExternalRunner
 from pipeline.backends.published import fetch_model, uses_preset_shape
-from pipeline.backends.vllm import kv_cache, memory
+from pipeline.backends.vllm import kv_cache, memory, speed
 from pipeline.backends.vllm.arguments import MAX_LOGPROBS
 from pipeline.backends.vllm.installation import stored_release, vllm_command
 from pipeline.backends.vllm.nodes import node_sizes
@@ -40,6 +40,7 @@ class VllmRunner(ExternalRunner):
     kv_pool = staticmethod(kv_cache.kv_pool)
     kv_bytes_per_token = staticmethod(kv_cache.kv_bytes_per_token)
     kv_capacity_tokens = staticmethod(memory.kv_capacity_tokens)
+    step_profile = staticmethod(speed.step_profile)
     sequences_in_cache = staticmethod(memory.sequences_in_cache)
 
     def host_sizes(self, model: ModelSpec, layout: Layout, replicas: int) -> list[int]:

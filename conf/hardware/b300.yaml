@@ -1,0 +1,9 @@
+name: b300
+sm: 103
+memory_gib: 267.68
+bandwidth_gb_s: 7750
+float16_tflops: 2250
+fp8_tflops: 4500
+link: nvlink
+link_gb_s: 900
+network_gb_s: 100
