@@ -22,7 +22,7 @@ import pytest
 
 from pipeline.backends import get_backend
 from pipeline.cli.main import main
-from pipeline.errors import Refused
+from pipeline.errors import Failed, Refused
 from pipeline.forecast import cpu
 from pipeline.spec.forecast import PROBED_ROWS, CpuKernel, Probed
 from pipeline.system.host import host_cores
@@ -73,6 +73,15 @@ def reference_here(request, monkeypatch):
     """It has a process of its own in slow tests, and wherever the command does."""
     if not any(map(request.node.get_closest_marker, ("slow", "gpu"))):
         monkeypatch.setattr("pipeline.evaluation.reference.SubprocessCall", ReferenceHere)
+        monkeypatch.setattr("pipeline.models.inventory.meta_device.build_in_child", _meta_model_here)
+
+
+def _meta_model_here(config_json):
+    """Builds transformers' model in this process, and fails as the child would."""
+    try:
+        return pkgutil.resolve_name("pipeline.models.inventory.meta_child:build")(config_json)
+    except Exception as error:
+        raise Failed(repr(error)) from None
 
 
 @pytest.fixture(autouse=True)

@@ -19,10 +19,10 @@ from pipeline.models.hub import open_folder
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.models.tokenizer.collect import collect_tokenizer_files, has_tokenizer
 from pipeline.models.weights import weight_files
-from pipeline.spec.artifacts import RANDOM_WEIGHTS
+from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE_WEIGHTS, EngineSpec
 from pipeline.spec.plan import Plan
 from pipeline.store.digests import digest_of
-from pipeline.store.files import to_json
+from pipeline.store.files import absolute, to_json
 
 # The configs, the tokenizer and the model's own code.
 _SMALL_FILE_SUFFIXES = (".json", ".jinja", ".model", ".py", ".tiktoken", ".txt")
@@ -31,6 +31,15 @@ _SMALL_FILE_SUFFIXES = (".json", ".jinja", ".model", ".py", ".tiktoken", ".txt")
 def uses_preset_shape(settings: Settings) -> bool:
     """Returns whether the model has no folder, only a preset's `model.shape` and random weights."""
     return bool(settings.model.shape) and settings.model.weights == "random"
+
+
+def has_folder(engine: EngineSpec, settings: Settings) -> bool:
+    """Returns whether the plan read the model's own config.json, rather than a preset's `model.shape`."""
+    if uses_preset_shape(settings):
+        return False
+    if engine.checkpoint.weights != UNAVAILABLE_WEIGHTS or not settings.model.shape:
+        return True
+    return absolute(str(settings.model.source)).exists()  # a bare config, rather than a hub that is out of reach
 
 
 def needed_files(plan: Plan, folder: Folder) -> list[str]:

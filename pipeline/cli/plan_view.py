@@ -60,6 +60,8 @@ def _describe_fit(plan: Plan) -> str:
         text = f"does not fit on {where}, needing {usage}"
     else:
         text = f"fits on {where}, in {usage}"
+    if plan.engine.model.has_guessed_sizes:
+        text += ", by guessed sizes"
     if plan.obstacles:
         text += ". It is blocked on this machine"
     return text
@@ -151,6 +153,8 @@ def show_model(terminal: Terminal, source: Source, checkpoint: CheckpointSpec) -
     if model.experts:
         active = _abbreviate(model_sizes(model).active_weights)
         phrases.append(f"{active} active ({model.experts.chosen} of {model.experts.count} experts)")
+    if model.has_guessed_sizes:
+        phrases.append("GUESSED SIZES")
     if checkpoint.weights == RANDOM_WEIGHTS:
         phrases.append("RANDOM WEIGHTS")
     terminal.field("model", " · ".join(phrases))
@@ -161,6 +165,8 @@ def show_model(terminal: Terminal, source: Source, checkpoint: CheckpointSpec) -
 def _abbreviate(number: int) -> str:
     """Returns a count to three figures, such as "6.74B" or "135M"."""
     rounded = float(f"{number:.3g}")  # first, since rounding may reach the next unit
+    if rounded >= 1e12:
+        return f"{rounded / 1e12:g}T"
     if rounded >= 1e9:
         return f"{rounded / 1e9:g}B"
     if rounded >= 1e6:
@@ -171,7 +177,8 @@ def _abbreviate(number: int) -> str:
 def _show_engine(terminal: Terminal, plan: Plan) -> None:
     """Prints the backend, dtype, layout and limits, and any speculation."""
     engine = plan.engine
-    phrases = [engine.backend, engine.precision]
+    precisions = model_sizes(engine.model).published_precisions or [engine.precision]
+    phrases = [engine.backend, " and ".join(precisions)]
     weight_dtype = get_backend(engine.backend).weight_dtype(engine)
     if engine.precision == "float32" and weight_dtype != "float32":
         phrases.append(f"weights kept in {weight_dtype}")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import Refused
+from pipeline.models.tensors import Shape, read_safetensors, safetensors_code
 from pipeline.text import decode_text
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -41,6 +42,11 @@ class Folder:
         if start == _LFS_POINTER:
             raise Refused(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` there.")
         return path
+
+    def tensor_types(self, file: str) -> dict[str, tuple[str, Shape]]:
+        """Returns each tensor's type, as safetensors names it, and its shape. Raises Refused if the file is damaged."""
+        tensors = read_safetensors(self.fetch(file))
+        return {name: (safetensors_code(tensor.dtype), tensor.shape) for name, tensor in tensors.items()}
 
     def text(self, file: str) -> str:
         """Returns the file's text with LF line ends, or "" if there is no such file. Raises Refused if unreadable."""

@@ -10,6 +10,7 @@ from huggingface_hub import constants
 
 from pipeline.errors import Problem, Refused
 from pipeline.models.folder import Folder, Unavailable, local_folder
+from pipeline.models.tensors import Shape
 from pipeline.store import memo
 from pipeline.store.files import absolute
 from pipeline.text import first_line
@@ -37,15 +38,27 @@ class HubFolder(Folder):
                 hf_hub_download(self.name, file, revision=self.commit)
         return super().fetch(file)
 
+    def tensor_types(self, file: str) -> dict[str, tuple[str, Shape]]:
+        """Returns each tensor's type and shape. Of a file that is not here, only the header is requested."""
+        if self.is_local(file):
+            return super().tensor_types(file)
+        from huggingface_hub import HfApi
+
+        with _explaining_hub_errors(self.key, self.name, self.commit, file):
+            header = HfApi().parse_safetensors_file_metadata(self.name, file, revision=self.commit)
+        return {name: (tensor.dtype, tuple(tensor.shape)) for name, tensor in header.tensors.items()}
+
 
 def open_folder(name: str, revision: str | None = None, key: str = "model.source") -> Folder:
-    """Returns the local folder with this path, or else the hub's repository with this id.
+    """Returns the local folder with this path or this config.json, or else the hub's repository with this id.
 
     Raises Refused, about the setting `key`, if `name` is neither. Raises Unavailable if the hub cannot list the files.
     """
     path = absolute(name)
     if path.is_dir():
         return local_folder(path)
+    if path.name == "config.json" and path.is_file():
+        return local_folder(path.parent)
     if path.exists():
         cause = "is a GGUF file, which is not supported" if path.suffix == ".gguf" else "is a file"
         advice = "Give the folder that holds config.json and the weights"

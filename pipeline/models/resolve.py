@@ -16,13 +16,22 @@ from pipeline.models.fields import Fields, Unconvertible
 from pipeline.models.folder import Folder, Unavailable
 from pipeline.models.generation_config import effective_fields
 from pipeline.models.hub import open_folder
+from pipeline.models.inventory import Inventory
+from pipeline.models.inventory.decoder_config import text_section
 from pipeline.models.packed.config import DeclaredQuantization, declared_quantization
 from pipeline.models.packed.schemes import packing_of
 from pipeline.models.published import PublishedWeights
-from pipeline.models.sizes import model_sizes, outline_model
+from pipeline.models.sizes import model_sizes
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.models.tokenizer.collect import collect_tokenizer_files, has_tokenizer
-from pipeline.models.weights import identity, indexed_bytes, read_tensors, weight_files, wrapper_prefixes
+from pipeline.models.weights import (
+    identity,
+    indexed_bytes,
+    is_bare_config,
+    read_tensors,
+    weight_files,
+    wrapper_prefixes,
+)
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE_WEIGHTS, FolderSpec, Packing, Source
 from pipeline.spec.base import HALF_DTYPES, Dtype
 from pipeline.spec.model import ModelSpec
@@ -51,7 +60,7 @@ class Model:
     scheme: DeclaredQuantization | None = None  # the quantization that the model's config declares
     packing: Packing | None = None  # that quantization, if the converter can read it
     fp8_kv_cache: bool = False  # the quantization config asks for an FP8 KV cache
-    outlined: str | None = None  # the architecture's name, if no family describes it and `spec` is only an outline
+    outlined: str | None = None  # the architecture's name, if no family describes it and `spec` holds only sizes
     built_folder: FolderSpec | None = None  # set if the model is known from a folder that the build stage wrote
 
 
@@ -77,14 +86,21 @@ def resolve_model(
     config.pop("quantization_config", None)  # `scheme` stands for it
 
     fields = Fields(config, where, folder)
-    spec, outlined = _describe(fields, settings.variant, converted=converted)
+    is_random = settings.weights == "random"
+    inventory = None
+    if not converted:
+        inventory = Inventory(Fields(config, where), folder, scheme, random_weights=is_random)
+    spec, outlined = _describe(fields, settings.variant, inventory)
     packing = None if outlined else _packing(scheme, spec, adapter, converted=converted)
     findings.notes += fields.notes
     if adapter and not outlined:
         spec = structs.replace(spec, vocab_size=adapter.vocab_size(spec))
         FittedAdapter(adapter, spec, folder.name if folder else name)  # refuses a misfit before any download
+    if inventory:
+        if not outlined:
+            spec = inventory.complete(spec, has_packing=packing is not None)
+        findings.notes += inventory.notes
 
-    is_random = settings.weights == "random"
     published_dtype = _published_dtype(fields, scheme)
     weights = UNAVAILABLE_WEIGHTS
     lossless_dtype: Dtype | None = None
@@ -92,6 +108,10 @@ def resolve_model(
         weights = RANDOM_WEIGHTS
         lossless_dtype = "float32"
         findings.notes.append("The weights are random: the text means nothing, and only speed and memory count.")
+    elif folder and is_bare_config(folder):
+        with findings.gather_obstacles("convert"):
+            weight_files(folder)
+        findings.notes.append("The model has no weights here, so this plan rests on its config.")
     elif folder:
         with findings.gather():
             knows_tensors = not outlined and (converted or not scheme)
@@ -243,21 +263,21 @@ def _check_is_published_model(folder: Folder, key: str, name: str) -> None:
         raise Refused(Problem("has no config.json", advice=advice, key=key, value=name, subject=folder.name))
 
 
-def _describe(fields: Fields, variant: str, *, converted: bool) -> tuple[ModelSpec, str | None]:
-    """Returns the model's spec, and the architecture's name if that spec is only an outline, or else None.
+def _describe(fields: Fields, variant: str, inventory: Inventory | None) -> tuple[ModelSpec, str | None]:
+    """Returns the model's spec, and the architecture's name if that spec holds only sizes, or else None.
 
-    A model that no family covers raises Unconvertible if it is to be `converted`. Otherwise it is outlined, and the
-    notes in `fields` are replaced.
+    A model that no family covers is sized by the `inventory`, and the notes in `fields` are replaced. A model that is
+    to be converted has no inventory, and raises Unconvertible instead.
     """
     try:
         return families.describe(fields, variant), None
     except Unconvertible as error:
-        if converted:
+        if not inventory:
             raise
         unconvertible = error
 
     try:
-        spec = outline_model(fields)
+        spec = inventory.describe()
     except Refused as error:
         advice = "A backend that reads the folder itself needs that field, to estimate the model's size"
         raise Refused(*unconvertible.details, error.details[0]._replace(advice=advice)) from None
@@ -328,9 +348,10 @@ def _source(settings: ModelSettings, name: str, folder: Folder | None, adapter: 
 
 def _published_dtype(fields: Fields, scheme: DeclaredQuantization | None) -> str | None:
     """Returns the float type that the model's config names. If it names none, returns bfloat16 for MXFP4, else None."""
-    dtype: str | None = fields.raw.get("dtype") or fields.raw.get("torch_dtype")
-    if dtype:
-        return dtype
+    for config in (fields.raw, text_section(Fields(fields.raw, fields.where))):
+        dtype: str | None = config.get("dtype") or config.get("torch_dtype")
+        if dtype:
+            return dtype
     if scheme and scheme.method == "mxfp4":  # gpt-oss, whose config names no dtype
         return "bfloat16"
     return None

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec import UNSET
 from msgspec.structs import replace
@@ -17,15 +17,12 @@ from pipeline.models.checkpoint_layout import (
     last_stage_tensors,
     layer_tensors,
 )
-from pipeline.models.fields import Fields
 from pipeline.models.packed import is_packed
 from pipeline.models.parts import EMBEDDING, Part, expert_count, mlp_width, part_shapes
 from pipeline.models.sharding import rank_span
 from pipeline.spec.artifacts import EngineSpec, Packing
 from pipeline.spec.model import Attention, ModelSpec, Shard, Span
 from pipeline.spec.sizes import DTYPE_BITS, LayerSizes, ModelSizes, ModuleRows, Split, Storage, TensorKind, TensorSizes
-
-_EXPERT_COUNT_FIELDS = ("n_routed_experts", "num_local_experts", "num_experts")
 
 
 def has_experts(model: ModelSpec) -> bool:
@@ -99,90 +96,6 @@ def _tensor_sizes(model: ModelSpec, tensor: FusedTensor) -> TensorSizes:
 
     columns = first_shape[1] if len(first_shape) > 1 else 1
     return TensorSizes(kind, tuple(rows), columns, column_split, per_expert=expert_count(model, first_part) > 0)
-
-
-def outline_model(config: Fields) -> ModelSpec:
-    """Returns a dense decoder with about the weights and KV cache of an architecture that no family describes.
-
-    It is read from the fields that most configs share, for a backend that loads the published folder itself. It is good
-    only for a rough forecast. True sizes, where they are known, belong in the result's `sizes`.
-    """
-    fields = Fields(config.get("text_config", dict[str, Any], config.raw), config.where)
-    hidden_size = fields.size("hidden_size")
-    num_heads = fields.size("num_attention_heads")
-    num_layers = fields.layer_count("num_hidden_layers")
-    num_kv_heads = fields.size("num_key_value_heads", num_heads)
-    head_size = fields.size("head_dim", max(1, hidden_size // num_heads))
-
-    def attention_weights(kv_heads: int, size: int) -> int:
-        return 2 * hidden_size * size * (num_heads + kv_heads)
-
-    layer_weights = _mean_layer_weights(fields, num_layers, attention_weights(num_kv_heads, head_size))
-
-    latent_size = fields.size("kv_lora_rank", 0)
-    if latent_size:  # one cached vector stands for every head's key and value
-        num_kv_heads = 1
-        head_size = (latent_size + fields.size("qk_rope_head_dim", 0) + 1) // 2
-
-    # The MLP is as wide as it takes to hold the other weights, in a multiple of the heads so that it rules out no tp.
-    width = (layer_weights - attention_weights(num_kv_heads, head_size)) // (3 * hidden_size)
-    return ModelSpec(
-        family=config.get("model_type", str),
-        vocab_size=fields.size("vocab_size"),
-        hidden_size=hidden_size,
-        intermediate_size=max(1, round(width / num_heads)) * num_heads,
-        num_layers=num_layers,
-        num_heads=num_heads,
-        num_kv_heads=num_kv_heads,
-        head_size=head_size,
-        max_positions=fields.size("max_position_embeddings"),
-        norm_eps=0.0,
-        tied_head=config.flag("tie_word_embeddings", False),
-        windows=_outline_windows(fields, num_layers),
-    )
-
-
-def _mean_layer_weights(fields: Fields, num_layers: int, attention_weights: int) -> int:
-    """Returns an estimate of the number of weights in the average layer of an outlined model."""
-    hidden_size = fields.size("hidden_size")
-    pattern = fields.get("hybrid_override_pattern", str, "")
-    if not pattern:
-        mlp_weights = sum(3 * hidden_size * _total_mlp_width(fields, layer) for layer in range(num_layers))
-        return attention_weights + mlp_weights // num_layers
-
-    # Each character is one layer: attention, Mamba, experts, or else an MLP. These MLPs have no gate.
-    weights_by_kind = {
-        "*": attention_weights,
-        "M": 3 * fields.size("expand", 2) * hidden_size**2,
-        "E": 2 * hidden_size * _total_mlp_width(fields, num_layers),
-    }
-    mlp_weights = 2 * hidden_size * _dense_mlp_width(fields)
-    return sum(weights_by_kind.get(kind, mlp_weights) for kind in pattern) // num_layers
-
-
-def _dense_mlp_width(fields: Fields) -> int:
-    """Returns the width of an outlined model's dense MLP, which is 4 × hidden_size unless the config states it."""
-    return fields.size("intermediate_size", 4 * fields.size("hidden_size"))
-
-
-def _total_mlp_width(fields: Fields, layer: int) -> int:
-    """Returns the width of the MLP in a layer of an outlined model, or of all the layer's experts side by side."""
-    routed_experts: int = max(fields.get(name, int, 0) for name in _EXPERT_COUNT_FIELDS)
-    if routed_experts < 1 or layer < fields.get("first_k_dense_replace", int, 0):
-        return _dense_mlp_width(fields)
-    shared_experts: int = fields.get("n_shared_experts", int, 0)
-    return (routed_experts + shared_experts) * fields.size("moe_intermediate_size", _dense_mlp_width(fields))
-
-
-def _outline_windows(fields: Fields, num_layers: int) -> tuple[int | None, ...]:
-    """Returns each layer's sliding window in an outlined model, or () if the config uses no window."""
-    window = fields.raw.get("sliding_window")
-    is_used = fields.flag("use_sliding_window", "max_window_layers" not in fields.raw)  # Qwen's is off by default
-    if type(window) is not int or window < 1 or not is_used:
-        return ()
-    layer_types = fields.get("layer_types", list[str], [])[:num_layers]
-    layer_types += ["sliding_attention"] * (num_layers - len(layer_types))
-    return tuple(window if layer_type == "sliding_attention" else None for layer_type in layer_types)
 
 
 class RankRows(NamedTuple):

@@ -48,6 +48,11 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(name)
 
 
+def safetensors_code(dtype: str) -> str:
+    """Returns the name that a safetensors header gives a StoredTensor's type, such as BF16."""
+    return _SAFETENSORS_CODES.get(dtype, dtype)
+
+
 @dataclass(frozen=True)
 class StoredTensor:
     """Where a tensor is in a file."""

@@ -37,6 +37,11 @@ def weight_files(folder: Folder) -> list[str]:
     raise _no_weights_error(folder)
 
 
+def is_bare_config(folder: Folder) -> bool:
+    """Returns whether the folder has no file of weights in any format, and no index of such files."""
+    return not any(name.endswith((*_WEIGHT_SUFFIXES, ".index.json")) for name in folder.files)
+
+
 def _shard_files(folder: Folder, index_file: str) -> list[str]:
     """Returns the files that an index of shards lists. Raises Refused if the index is empty or a file is missing."""
     weight_map = folder.json(index_file).get("weight_map")

@@ -92,6 +92,8 @@ def plan_kv_cache(
 
     device = budget.device
     num_tokens = _requested_tokens(config, engine, budget, findings)
+    if engine.model.has_guessed_sizes:  # a guess refuses nothing
+        return num_tokens
     if device.memory and budget.required_bytes(num_tokens) > device.memory:
         _report_too_large(config, budget, num_tokens, device.memory, findings)
         return num_tokens

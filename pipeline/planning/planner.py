@@ -16,6 +16,7 @@ from pipeline.evaluation.check import CheckPlanContext
 from pipeline.evaluation.checks import plan_checks
 from pipeline.evaluation.checks.speed import plan_scenario
 from pipeline.forecast.other_backends import fewer_gpus_notes
+from pipeline.models.summary import summarize_sizes
 from pipeline.planning.deployment import ResolvedEngine, plan_engine
 from pipeline.planning.generation import needs_whole_answers
 from pipeline.planning.hardware import ResolvedHardware, first_local_gpu, plan_hardware
@@ -158,6 +159,7 @@ def _assemble(
         needs_whole_answers=needs_whole_answers(engine.config),
         kv_cache_tokens=engine.kv_cache_tokens,
         sampler_version=hardware.backend.runner.sampler_version,
+        sizes=summarize_sizes(engine.spec),
         prompts=workload.prompts,
         tokenizer_files=model.model.tokenizer_files,
     )

@@ -96,9 +96,15 @@ def plan_stages(
 
 
 def _check_device_memory(model: Model, engine: ResolvedEngine, build: StagePlan, findings: Findings) -> None:
-    """Adds a problem if the engine exceeds a device that the user described, or an obstacle for one that is here."""
+    """Adds a problem if the engine exceeds a device that the user described, or an obstacle for one that is here.
+
+    Where the model's sizes are a guess, it adds only a note.
+    """
     problem = _device_memory_problem(model, engine, build)
     if not problem:
+        return
+    if model.spec.has_guessed_sizes:
+        findings.notes.append(f"If the guessed sizes are right, it will not fit. {problem.sentence()}")
         return
     if not engine.device.declared:
         findings.add_obstacles("run", problem)

@@ -171,6 +171,8 @@ class EngineSpec(Frozen, frozen=True):
             return self.checkpoint.packing.precision
         if self.quantization:
             return self.quantization.weights
+        if self.model.sizes and self.model.sizes.published_precisions:
+            return self.model.sizes.published_precisions[0]
         return self.checkpoint.dtype
 
 

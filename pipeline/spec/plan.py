@@ -48,6 +48,18 @@ class Memory(Frozen, frozen=True):
         return self.weights + self.kv_cache + self.workspace
 
 
+class SizeSummary(Frozen, frozen=True):
+    """The whole model's sizes, whatever its layout."""
+
+    parameters: int
+    active_parameters: int  # without the experts that a token does not choose
+    weight_bytes: int  # in the engine's precision, with scales, and without what a backend pads, widens or copies
+    kv_bytes_per_token: int  # over all layers
+    windowed_kv_bytes_per_token: int  # the part of that which is needed only while the token is within a window
+    state_bytes_per_sequence: int  # of Mamba and linear attention
+    is_guess: bool
+
+
 class RankPlan(Frozen, frozen=True):
     """One rank's share of the model, and a forecast of its memory."""
 
@@ -117,6 +129,7 @@ class Plan(Frozen, frozen=True):
     kv_cache_tokens: int | None = None  # the size of each rank's pool of KV blocks, unless the backend chooses that
     kv_capacity_tokens: int | None = None  # a forecast of the size that the engine will report for a replica's KV cache
     sampler_version: int = 1  # the version of the backend's sampler; records of the first sampler lack it
+    sizes: SizeSummary | None = None  # older records lack it
     # These are large, and are left out of the Plan's JSON.
     prompts: tuple[Prompt, ...] = ()
     tokenizer_files: dict[str, bytes] = field(default_factory=dict)

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, Literal, Self
 
+from msgspec.structs import replace
+
 from pipeline.spec.base import Frozen
 
 DTYPE_BITS = {
@@ -139,9 +141,13 @@ class ModelSizes(Frozen, frozen=True, cache_hash=True, dict=True):
     @classmethod
     def of(cls, layers: Iterable[LayerSizes], **fields: Any) -> Self:
         """Returns the sizes of a model that has these layers, in this order."""
+        return cls(distinct_layers=(), layer_order=(), **fields).with_layers(layers)
+
+    def with_layers(self, layers: Iterable[LayerSizes]) -> Self:
+        """Returns the sizes with these layers in place of their own."""
         indices: dict[LayerSizes, int] = {}
         order = tuple(indices.setdefault(layer, len(indices)) for layer in layers)
-        return cls(distinct_layers=tuple(indices), layer_order=order, **fields)
+        return replace(self, distinct_layers=tuple(indices), layer_order=order)
 
     @cached_property
     def layers(self) -> tuple[LayerSizes, ...]:

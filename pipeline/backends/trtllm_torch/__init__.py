@@ -19,12 +19,14 @@ from pipeline.backends.trtllm_torch.schemes import SCHEME_SMS, expert_layout
 from pipeline.config import Config, settings_of
 from pipeline.config.schema import Settings
 from pipeline.errors import Problem
+from pipeline.models.loaded_weights import loaded_weight_bytes
 from pipeline.models.resolve import Model
 from pipeline.runtime.engine_core import Runtime
 from pipeline.runtime.world import World
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.hardware import Device
-from pipeline.spec.plan import Findings, Plan
+from pipeline.spec.model import Shard
+from pipeline.spec.plan import Findings, Memory, Plan
 from pipeline.system.host import installed_version
 
 
@@ -87,6 +89,10 @@ class LlmApiBackend(TrtllmBackend):
 
         options = msgspec.to_builtins(replace(TrtllmOptions.of(engine), llm=llm_arguments))
         return replace(engine, versions={"tensorrt_llm": installed_version("tensorrt_llm") or ABSENT}, options=options)
+
+    def estimate_memory(self, engine: EngineSpec, shard: Shard, device: Device) -> Memory:
+        """Returns the engine flow's forecast, but with the weights as they were published."""
+        return replace(super().estimate_memory(engine, shard, device), weights=loaded_weight_bytes(engine, shard))
 
     def weight_dtype(self, engine: EngineSpec) -> str:
         """Returns the type of the weights as they were published, such as "fp8" or "int4"."""

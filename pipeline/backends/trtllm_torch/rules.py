@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.backends.published import uses_preset_shape
+from pipeline.backends.published import has_folder
 from pipeline.backends.rules import (
     derived_option_problem,
     option_problem,
@@ -21,7 +21,7 @@ from pipeline.errors import Fix, Problem, Refused
 from pipeline.models.fields import Fields
 from pipeline.models.folder import Folder
 from pipeline.models.hub import open_folder
-from pipeline.spec.artifacts import UNAVAILABLE_WEIGHTS, EngineSpec
+from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.hardware import Device
 from pipeline.spec.model import ModelSpec
 from pipeline.spec.plan import Findings
@@ -60,7 +60,7 @@ def check_plan(config: Config, engine: EngineSpec, device: Device, findings: Fin
         cause = "cannot be used: with backend=trtllm_torch, TensorRT-LLM starts its own ranks, on this host"
         findings.add(config.problem("launch.name", cause, {"launch": "local"}, _USE_ENGINE_FLOW))
 
-    if engine.checkpoint.weights != UNAVAILABLE_WEIGHTS and not uses_preset_shape(settings):
+    if has_folder(engine, settings):
         folder = open_folder(str(settings.model.source), settings.model.revision)
         _check_published_config(config, folder, engine, findings)
 
@@ -69,7 +69,6 @@ def _check_model(engine: EngineSpec, findings: Findings) -> None:
     """Raises Refused if the installed `LLM` lacks the architecture, and adds a note if only the stored list does.
 
     Adds a problem if `LLM` may ignore the model's sliding window.
-    For a model that no family here describes, adds a note that the forecast is rough.
     """
     model = engine.model
     outlined = TrtllmOptions.of(engine).outlined
@@ -84,11 +83,6 @@ def _check_model(engine: EngineSpec, findings: Findings) -> None:
         cause = f"The installed TensorRT-LLM {engine.versions['tensorrt_llm']} has no {name} model"
         fixes: list[Fix] = [_USE_VLLM] if outlined else [_USE_ENGINE_FLOW, _USE_TENSORRT]
         raise Refused(Problem(cause, fixes, "Install a release that has it", value=name))
-
-    if outlined:
-        findings.notes.append(
-            f"The forecast and the count of parameters are rough: this {outlined} is known only by its config's sizes."
-        )
 
     max_seq_len = engine.limits.max_seq_len
     window = smallest_window(model)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from packaging.version import Version
 
-from pipeline.backends.published import uses_preset_shape
+from pipeline.backends.published import has_folder
 from pipeline.backends.rules import even_tp_sizes, option_problem, split_problem, uneven_split_cause
 from pipeline.backends.trtllm.options import TrtllmOptions
 from pipeline.backends.trtllm.toolchain import planned_release
@@ -16,7 +16,7 @@ from pipeline.models.fields import Fields
 from pipeline.models.folder import Folder
 from pipeline.models.hub import open_folder
 from pipeline.models.packed.config import declared_quantization
-from pipeline.spec.artifacts import UNAVAILABLE_WEIGHTS, EngineSpec
+from pipeline.spec.artifacts import EngineSpec
 
 _AMPERE = (80, 86, 87)
 _ADA = (89,)
@@ -156,7 +156,7 @@ def _awq_group_size(engine: EngineSpec, settings: Settings) -> int:
 
 def _published_config(engine: EngineSpec, settings: Settings) -> tuple[Fields, Folder | None]:
     """Returns config.json's fields and the model's folder, or a preset's shape and None if there is no folder."""
-    if engine.checkpoint.weights == UNAVAILABLE_WEIGHTS or uses_preset_shape(settings):
+    if not has_folder(engine, settings):
         return Fields(dict(settings.model.shape or {}), "model.shape"), None
     folder = open_folder(str(settings.model.source), settings.model.revision)
     return Fields(folder.json("config.json"), f"config.json of {folder.name}"), folder

@@ -60,6 +60,7 @@ def declared_quantization(config: Fields, folder: Folder | None) -> DeclaredQuan
             raise Refused(f"{config.cite(name)} is a quantization that no backend reads. Give the unquantized model.")
 
     inline = config.get("quantization_config", dict[str, Any], None)
+    inline = inline or config.section("text_config").get("quantization_config", dict[str, Any], None)
     if folder and MODELOPT_CONFIG in folder.files:
         return _read_modelopt_file(folder)
     if inline:

@@ -106,7 +106,7 @@ def test_a_refusal_says_when_only_the_hardware_keeps_this_backend_from_it(refusa
     assert "sm90" in refusal("plan", *deepseek, "hardware=l4")
 
 
-def test_an_architecture_that_only_upstream_has_plans_with_a_rough_forecast(cli, refused, deepseek):
+def test_an_architecture_that_only_upstream_has_plans_with_its_true_sizes(cli, refused, deepseek):
     find_problem(refused("plan", *deepseek), fixes=[{"backend": "trtllm_torch"}])
     problems = refused("plan", *deepseek, "hardware=l4")
     assert "backend=trtllm_torch" in problems[0].sentence()
@@ -115,7 +115,7 @@ def test_an_architecture_that_only_upstream_has_plans_with_a_rough_forecast(cli,
     memory = shown["ranks"][0]["memory"]
     assert 8 * memory["weights"] == pytest.approx(671e9, rel=0.05)
     assert memory["kv_cache"] == 61 * 576 * 2 * 2048
-    assert "rough" in " ".join(shown["notes"])
+    assert not shown["sizes"]["is_guess"]
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,6 @@ def test_a_field_that_the_converter_lacks_is_left_to_upstream(family, tmp_path, 
     assert field in find_problem(problems_of(pipeline.plan, words), fixes=[{"backend": "trtllm_torch"}]).sentence()
     plan = pipeline.plan([*words, BACKEND])
     assert any(field in note for note in plan.notes)
-    assert any("rough" in note for note in plan.notes)
     assert model_sizes(plan.engine.model).total_weights == pytest.approx(family(name).model.num_parameters(), rel=0.05)
 
 
