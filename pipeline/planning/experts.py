@@ -15,7 +15,7 @@ _TURN_OFF: Fix = {_KEY: False}
 
 def check_expert_parallelism(config: Config, engine: EngineSpec, findings: Findings) -> None:
     """Adds the problems with `parallel.ep`, or a note if it has only one rank to give experts to."""
-    if not config.settings.parallel.has_ep and engine.parallel.ep == 1:
+    if not config.settings.parallel.has_ep:
         return
     num_ranks = engine.parallel.tp * config.settings.parallel.replicas
     most_basic = next(_problems(config, engine, num_ranks), None)
@@ -28,9 +28,9 @@ def check_expert_parallelism(config: Config, engine: EngineSpec, findings: Findi
 def _problems(config: Config, engine: EngineSpec, num_ranks: int) -> Iterator[Problem]:
     """Yields the reasons why the experts cannot be divided over `num_ranks`, the most basic first."""
     mixture = model_sizes(engine.model).largest_mixture
-    if not mixture:
+    is_known = not engine.model.has_guessed_sizes
+    if is_known and not mixture:
         yield config.problem(_KEY, "needs a mixture of experts, and this model is dense", _TURN_OFF)
-        return
 
     if not get_backend(engine.backend).runner.supports_ep:
         fixes: list[Fix] = [{"backend": backend.name} for backend in all_backends() if backend.runner.supports_ep]
@@ -39,16 +39,12 @@ def _problems(config: Config, engine: EngineSpec, num_ranks: int) -> Iterator[Pr
 
     tp = engine.parallel.tp
     product = f"parallel.tp={tp} × dp={config.settings.parallel.replicas}"
-    if num_ranks > mixture.num_experts:
+    if is_known and mixture and num_ranks > mixture.num_experts:
         fixes = [_TURN_OFF]
-        if tp <= mixture.num_experts and not config.settings.engine:
+        if tp <= mixture.num_experts:
             fixes.append({"parallel.dp": mixture.num_experts // tp, _KEY: True})
         cause = f"needs an expert for each of {product} = {num_ranks} ranks, and the model has {mixture.num_experts}"
         yield config.problem(_KEY, cause, *fixes, limit=mixture.num_experts)
-
-    if config.settings.engine and engine.parallel.ep not in (1, num_ranks):
-        cause = f"contradicts the engine, which was built for expert parallelism over {engine.parallel.ep} ranks"
-        yield config.problem("parallel.dp", cause, {"parallel.dp": engine.parallel.ep // tp})
 
     stated = config.settings.parallel.ep
     if not isinstance(stated, bool) and stated != num_ranks:

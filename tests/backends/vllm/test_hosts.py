@@ -35,7 +35,7 @@ def across(network, standin_vllm, vllm_starts, tmp_path):
     def line(model, *words, **env):
         launch = ["launch=hosts", "launch.hosts=hostA,hostB", f"launch.ssh={network.ssh}", f"launch.forward={RECORD}"]
         env[RECORD] = str(tmp_path / "vllm-starts.jsonl")
-        return network.pipeline("login", *vllm_run(model, standin_vllm), "hardware=cpu", *launch, *words, **env)
+        return network.pipeline("login", *vllm_run(model, standin_vllm), *launch, *words, **env)
 
     yield line
     try:
@@ -114,7 +114,7 @@ def test_no_node_outlives_the_driver(across, llama, vllm_starts, sent, code):
 
 
 def test_a_slurm_job_has_one_task_on_each_node(standin_vllm, vllm_starts, llama, tmp_path):
-    words = ("hardware=cpu", "launch=slurm", "launch.nodes=2", "parallel=tp2", "parallel.dp=2", "evaluate=none")
+    words = ("launch=slurm", "launch.nodes=2", "parallel=tp2", "parallel.dp=2", "evaluate=none")
     with hosts.slurm() as cluster:
         record = {RECORD: str(tmp_path / "vllm-starts.jsonl")}
         outcome = command(executable=cluster.pipeline("login", *vllm_run(llama, standin_vllm), *words, **record))
