@@ -112,23 +112,31 @@ def _run_trial(backend: Backend, layout: str, usable_gpus: Sequence[int], refere
 def _compare(backend: Backend, layout: str, engine: Engine, reference: Engine) -> BackendTrial:
     """Returns a trial that is "passed" if the engine agrees with the reference, and "wrong" otherwise.
 
-    The engine's logits test prefill, and its generated tokens test batched decode.
+    The engine's scores test prefill, and its generated tokens test batched decode.
     """
     prompts = [list(prompt) for prompt in _PROMPTS]
     rows = engine.generate(prompts, max_new_tokens=_NUM_NEW_TOKENS, ignore_eos=True)
-    logits = _score_logits(engine, rows)
     expected_logits = _score_logits(reference, rows)
+    if backend.runner.max_top_logprobs:
+        compared = "log probabilities"
+        found = np.concatenate(_score_logprobs(engine, rows))
+        expected = np.concatenate(_score_logprobs(reference, rows))
+        scale = np.linalg.norm(expected - expected.mean())  # their mean says only how large the vocabulary is
+    else:
+        compared = "logits"
+        found = np.concatenate(_score_logits(engine, rows))
+        expected = np.concatenate(expected_logits)
+        scale = np.linalg.norm(expected)
 
     tolerance = _FLOAT16_TOLERANCE if "gpu" in backend.device_types else _FLOAT32_TOLERANCE
-    expected = np.concatenate(expected_logits)
-    relative_error = np.linalg.norm(np.concatenate(logits) - expected) / np.linalg.norm(expected)
+    relative_error = np.linalg.norm(found - expected) / scale
     num_agreeing = _count_agreeing_tokens(rows, expected_logits, tolerance)
     num_tokens = len(_PROMPTS) * _NUM_NEW_TOKENS
 
     if engine is reference:
         detail = "the reference"
     else:
-        detail = f"logits differ by {relative_error:.1e} (limit {tolerance:.0e})"
+        detail = f"{compared} differ by {relative_error:.1e} (limit {tolerance:.0e})"
     detail += f" · {num_agreeing} of {num_tokens} tokens agree"
     has_passed = relative_error <= tolerance and num_agreeing == num_tokens
     return BackendTrial(backend.name, layout, "passed" if has_passed else "wrong", detail)
@@ -138,6 +146,12 @@ def _score_logits(engine: Engine, rows: Sequence[Completion]) -> list[Array]:
     """Returns the engine's logits over each row's prompt and answer."""
     texts = [(*row.prompt_token_ids, *row.token_ids) for row in rows]
     return [np.asarray(scored.logits) for scored in engine.score(texts, logits=True)]
+
+
+def _score_logprobs(engine: Engine, rows: Sequence[Completion]) -> list[Array]:
+    """Returns the engine's log probability of each token in each row's prompt and answer."""
+    texts = [(*row.prompt_token_ids, *row.token_ids) for row in rows]
+    return [np.asarray(scored.logprobs) for scored in engine.score(texts)]
 
 
 def _count_agreeing_tokens(rows: Sequence[Completion], expected_logits: Sequence[Array], tolerance: float) -> int:

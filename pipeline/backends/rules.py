@@ -7,6 +7,7 @@ from pipeline.errors import Fix, Problem
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.hardware import Device
 from pipeline.spec.model import ModelSpec
+from pipeline.spec.plan import Findings
 from pipeline.system.gpus import survey_gpus
 
 TENSORRT_MIN_SM = 75  # the other GPU backends suggest backend=tensorrt for an older GPU than they support
@@ -39,12 +40,22 @@ def knows_no_gpu(config: Config, device: Device) -> bool:
     return device.is_gpu and not (settings.engine or device.memory or settings.launch.name == "slurm")
 
 
-def stored_list_note(release: str, lacking: str) -> str:
-    """Returns the warning that a stored list lacks something. It refuses nothing, since another release may have it."""
-    return (
-        f"{release} has no {lacking}, by a stored list, so this plan may not start. "
-        "A plan made where a release is installed checks that release."
-    )
+def add_release_problem(config: Config, findings: Findings, problem: Problem, *, is_stored: bool) -> None:
+    """Adds a problem with what a release of an engine lacks: the installed one, or one that a stored list describes.
+
+    A stored list only warns in a plan about another machine, whose release may have more.
+    """
+    if not is_stored:
+        findings.add(problem)
+        return
+
+    problem = problem._replace(cause=f"{problem.cause}, by a stored list")
+    settings = config.settings
+    if settings.hardware.sm or settings.launch.name != "local":
+        findings.doubts.append(problem)
+        findings.notes.append(f"{problem.format_cause()}. The plan starts only if the installed release differs.")
+    else:
+        findings.add(problem)
 
 
 def no_gpu_problem(backend_name: str, cpu_fix: Fix) -> Problem:

@@ -199,6 +199,7 @@ def engine_for_layout(config: Config, model: Model, hardware: ResolvedHardware, 
     engine = make_engine(limits)
     any_memory = structs.replace(hardware.device, memory=None)  # so that the rules need not work out what fits
     hardware.backend.check_engine(config, engine, any_memory, findings, settings.engine)
+    findings.add(*findings.doubts)
     layout_problems = [problem for problem in findings.refusal().details if str(problem.key).startswith("parallel.")]
     if layout_problems:
         raise Refused(*layout_problems)

@@ -91,6 +91,8 @@ def _decide(config: Config, purpose: _Purpose) -> Plan:
         findings.obstacles = [(stage, problem) for stage, problem in findings.obstacles if stage == "convert"]
     required = _stages_that_must_work_here(purpose, model, hardware)
     findings.add(*(problem for stage, problem in findings.obstacles if stage in required))
+    if purpose.is_trial:
+        findings.add(*findings.doubts)
     findings.check()
     return _assemble(model, hardware, workload, engine, evaluation, stages, findings)
 

@@ -188,11 +188,13 @@ class Findings(ProblemCollector):
     """Collects what planning finds.
 
     A problem refuses the Plan. An obstacle refuses only a command that reaches its stage. A note refuses nothing.
+    A doubt is a problem that another machine may not have: it is shown as a note, and no fix or search leads to it.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.notes: list[str] = []
+        self.doubts: list[Problem] = []
         self.obstacles: list[tuple[Stage, Problem]] = []
 
     def add_obstacles(self, stage: Stage, *problems: Problem | str) -> None:

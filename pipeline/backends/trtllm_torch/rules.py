@@ -5,11 +5,11 @@ from typing import Any
 
 from pipeline.backends.published import has_folder
 from pipeline.backends.rules import (
+    add_release_problem,
     derived_option_problem,
     option_problem,
     settings_by_option,
     smallest_window,
-    stored_list_note,
 )
 from pipeline.backends.trtllm.options import TrtllmOptions
 from pipeline.backends.trtllm.shared import DERIVED_OPTIONS
@@ -17,7 +17,7 @@ from pipeline.backends.trtllm_torch import architectures
 from pipeline.backends.trtllm_torch.sampler import sampler_option_problems, sampler_problems
 from pipeline.backends.trtllm_torch.schemes import SCHEME_SMS, split_problems, supported_sms
 from pipeline.config import Config
-from pipeline.errors import Fix, Problem, Refused
+from pipeline.errors import Fix, Problem
 from pipeline.models.fields import Fields
 from pipeline.models.folder import Folder
 from pipeline.models.hub import open_folder
@@ -50,7 +50,7 @@ _DEFAULT_ROPE_THETA = 10_000
 def check_plan(config: Config, engine: EngineSpec, device: Device, findings: Findings) -> None:
     """Adds the problems, obstacles and notes for the model, its weights, the layout, the options and the launcher."""
     settings = config.settings
-    with findings.gather():  # other weights or layouts would not help a model that is not supported
+    if _check_architecture(config, engine, findings):  # other weights or layouts would not help a model that it lacks
         _check_model(engine, findings)
         _check_weights(config, engine, device, findings)
         findings.add(*split_problems(config, engine))
@@ -65,25 +65,28 @@ def check_plan(config: Config, engine: EngineSpec, device: Device, findings: Fin
         _check_published_config(config, folder, engine, findings)
 
 
-def _check_model(engine: EngineSpec, findings: Findings) -> None:
-    """Raises Refused if the installed `LLM` lacks the architecture, and adds a note if only the stored list does.
-
-    Adds a problem if `LLM` may ignore the model's sliding window.
-    """
-    model = engine.model
+def _check_architecture(config: Config, engine: EngineSpec, findings: Findings) -> bool:
+    """Returns whether `LLM` has the model's architecture, and adds a finding that names the release if it does not."""
+    family = engine.model.family
     outlined = TrtllmOptions.of(engine).outlined
-    name = outlined or model.family
-    is_supported = architectures.supports_model(model.family, outlined)
-    if architectures.is_missing_from_stored_release(model.family, outlined):
-        note = stored_list_note(f"TensorRT-LLM {architectures.STORED_RELEASE}", f"{name} model")
-        if is_supported:
-            note += " Later releases list that model."
-        findings.notes.append(note)
-    elif not is_supported:
-        cause = f"The installed TensorRT-LLM {engine.versions['tensorrt_llm']} has no {name} model"
-        fixes: list[Fix] = [_USE_VLLM] if outlined else [_USE_ENGINE_FLOW, _USE_TENSORRT]
-        raise Refused(Problem(cause, fixes, "Install a release that has it", value=name))
+    name = outlined or family
+    is_stored = not architectures.installed_architectures()
+    release = architectures.STORED_RELEASE if is_stored else engine.versions["tensorrt_llm"]
+    cause = f"TensorRT-LLM {release} has no {name} model"
+    if architectures.supports_model(family, outlined):
+        if architectures.is_missing_from_stored_release(family, outlined):
+            findings.notes.append(f"{cause}, by a stored list. The model needs a later release.")
+        return True
 
+    fixes: list[Fix] = [_USE_VLLM] if outlined else [_USE_ENGINE_FLOW, _USE_TENSORRT]
+    problem = Problem(cause, fixes, "Install a release that has it", value=name)
+    add_release_problem(config, findings, problem, is_stored=is_stored)
+    return False
+
+
+def _check_model(engine: EngineSpec, findings: Findings) -> None:
+    """Adds a problem if `LLM` may ignore the model's sliding window."""
+    model = engine.model
     max_seq_len = engine.limits.max_seq_len
     window = smallest_window(model)
     ignores_window = model.family in architectures.FAMILIES and model.family not in architectures.WITH_WINDOWS
@@ -92,7 +95,7 @@ def _check_model(engine: EngineSpec, findings: Findings) -> None:
             f"The model has a sliding window of {window:,} tokens, which backend=trtllm_torch is not known to apply "
             f"for {model.family}"
         )
-        fixes = [{"limits.max_seq_len": window}, _USE_ENGINE_FLOW, _USE_TENSORRT]
+        fixes: list[Fix] = [{"limits.max_seq_len": window}, _USE_ENGINE_FLOW, _USE_TENSORRT]
         findings.add(Problem(cause, fixes, value=max_seq_len, limit=window))
 
 

@@ -3,12 +3,12 @@
 from typing import Any
 
 from pipeline.backends.published import uses_preset_shape
-from pipeline.backends.rules import stored_list_note
+from pipeline.backends.rules import add_release_problem
 from pipeline.backends.vllm.installation import Installation, find_installation, stored_release
 from pipeline.backends.vllm.options import LIBRARY, VllmOptions, stated_flags
 from pipeline.config import Config
 from pipeline.config.schema import Settings
-from pipeline.errors import Fix, Refused
+from pipeline.errors import Fix, Problem, Refused
 from pipeline.models.families import FAMILIES
 from pipeline.models.folder import Folder
 from pipeline.models.hub import open_folder
@@ -24,6 +24,11 @@ def known_release(settings: Settings) -> Installation:
     """Returns the installed vLLM if it has listed its architectures, or else the stored release."""
     installation = find_installation(settings.backend.command)
     return installation if installation and installation.architectures else stored_release()
+
+
+def add_problem_of(release: Installation, config: Config, findings: Findings, problem: Problem) -> None:
+    """Adds a problem with what the release lacks, which may only be a warning if that is the stored release."""
+    add_release_problem(config, findings, problem, is_stored=release is stored_release())
 
 
 def architecture_names(family: str, outlined: str | None) -> tuple[str, ...]:
@@ -43,7 +48,7 @@ def _is_for_pooling(outlined: str | None) -> bool:
 
 
 def check_architecture(config: Config, engine: EngineSpec, findings: Findings) -> None:
-    """Raises Refused if the installed vLLM cannot generate with the model. Adds a note if the stored release cannot."""
+    """Adds a finding if vLLM lacks the model's architecture. Raises Refused if the model does not generate text."""
     family = engine.model.family
     outlined = VllmOptions.of(engine).outlined
     if _is_for_pooling(outlined):
@@ -55,13 +60,10 @@ def check_architecture(config: Config, engine: EngineSpec, findings: Findings) -
     if may_use_transformers or generates_with(release, family, outlined):
         return
     name = architecture_names(family, outlined)[0]
-    if release is stored_release():
-        findings.notes.append(stored_list_note(f"{LIBRARY} {release.version}", name))
-        return
     fixes: list[Fix] = [] if outlined else [{"backend": "auto"}]
-    cause = f"has the architecture {name}, which the installed {LIBRARY} {release.version} lacks"
+    cause = f"has the architecture {name}, which {LIBRARY} {release.version} lacks"
     advice = "Name a release that has it with backend.command"
-    raise Refused(config.problem("model.source", cause, *fixes, advice=advice))
+    add_problem_of(release, config, findings, config.problem("model.source", cause, *fixes, advice=advice))
 
 
 def check_published_files(config: Config, engine: EngineSpec, findings: Findings) -> None:
@@ -84,12 +86,8 @@ def check_published_files(config: Config, engine: EngineSpec, findings: Findings
     if not file:
         return
     key = "model.trust_remote_code"
-    cause = f"cannot be kept: {LIBRARY} {release.version} reads {file} only with the code in the model's folder"
-    problem = config.problem(key, cause, {key: True}, advice="Give another model")
-    if release is stored_release():
-        findings.notes.append(problem.sentence())
-    else:
-        findings.add(problem)
+    cause = f"keeps the model from loading: {LIBRARY} {release.version} reads {file} only with the model's code"
+    add_problem_of(release, config, findings, config.problem(key, cause, {key: True}, advice="Give another model"))
 
 
 def _file_that_needs_code(

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from msgspec import UNSET
 
-from pipeline.backends.rules import split_problem, stored_list_note, uneven_heads_cause
-from pipeline.backends.vllm.architectures import architecture_names, known_release
-from pipeline.backends.vllm.installation import stored_release
+from pipeline.backends.rules import split_problem, uneven_heads_cause
+from pipeline.backends.vllm.architectures import add_problem_of, architecture_names, known_release
 from pipeline.backends.vllm.options import LIBRARY, VllmOptions
 from pipeline.backends.vllm.published_config import PublishedConfig, published_config
 from pipeline.backends.vllm.schemes import block_size
@@ -89,15 +88,11 @@ def _widths(model: ModelSpec, published: PublishedConfig, *, splits_experts: boo
 
 
 def check_pp_support(config: Config, engine: EngineSpec, findings: Findings) -> None:
-    """Adds a problem if the installed vLLM cannot split the architecture by layers, or a note if the stored cannot."""
+    """Adds a finding if vLLM cannot split the model's architecture by layers."""
     if engine.parallel.pp == 1:
         return
     release = known_release(config.settings)
     name = architecture_names(engine.model.family, VllmOptions.of(engine).outlined)[0]
-    if name not in release.without_pp:
-        return
-    if release is stored_release():
-        findings.notes.append(stored_list_note(f"{LIBRARY} {release.version}", f"pipeline parallelism for {name}"))
-    else:
+    if name in release.without_pp:
         cause = f"cannot be used: {LIBRARY} {release.version} has no pipeline parallelism for {name}"
-        findings.add(config.problem("parallel.pp", cause, {"parallel.pp": 1}))
+        add_problem_of(release, config, findings, config.problem("parallel.pp", cause, {"parallel.pp": 1}))

@@ -52,7 +52,7 @@ def compute_dtypes(config: Config, model: Model, device: Device) -> tuple[Dtype,
 
 def check_plan(config: Config, engine: EngineSpec, device: Device, findings: Findings) -> None:
     """Adds the problems, obstacles and notes for the model, its weights, the options and the machine."""
-    with findings.gather():  # nothing else about the model matters if vLLM lacks it
+    with findings.gather():  # nothing else matters about a model that does not generate
         check_architecture(config, engine, findings)
         check_published_files(config, engine, findings)
         check_scheme(config, device, findings)

@@ -6,8 +6,7 @@ low, since Marlin's kernels read FP8 and FP4 weights on GPUs that have no such a
 
 from typing import NamedTuple
 
-from pipeline.backends.rules import stored_list_note
-from pipeline.backends.vllm.architectures import known_release
+from pipeline.backends.vllm.architectures import add_problem_of, known_release
 from pipeline.backends.vllm.installation import Installation, stored_release
 from pipeline.backends.vllm.options import LIBRARY
 from pipeline.backends.vllm.published_config import published_config
@@ -22,7 +21,6 @@ _HALF: tuple[Dtype, ...] = ("bfloat16", "float16")
 _FP8_SM = 89
 _FP4_SM = 100
 _NVFP4_BLOCK = 16
-_GIVE_UNQUANTIZED = "Give the unquantized model"
 
 
 class _Format(NamedTuple):
@@ -116,12 +114,9 @@ def check_scheme(config: Config, device: Device, findings: Findings) -> None:
     release = known_release(config.settings)
     weight_format = _format_of(scheme)
     if not (weight_format and loads_scheme(release, scheme)):
-        library = f"{LIBRARY} {release.version}"
-        if release is stored_release():
-            findings.notes.append(stored_list_note(library, f"quantization {scheme.algo}"))
-        else:
-            cause = f"is quantized with {scheme.algo}, which the installed {library} does not load"
-            findings.add(config.problem("model.source", cause, {"backend": "auto"}, advice=_GIVE_UNQUANTIZED))
+        cause = f"is quantized with {scheme.algo}, which {LIBRARY} {release.version} does not load"
+        unknown = config.problem("model.source", cause, {"backend": "auto"}, advice="Give the unquantized model")
+        add_problem_of(release, config, findings, unknown)
         return
 
     problem = _device_problem(config, weight_format, device)
