@@ -8,11 +8,19 @@ INSTALLED := .venv/installed
 DEV_INSTALLED := .venv/dev-installed
 endif
 CLIENTS := .venv-clients
+OFFICIAL_VLLM := .venv-vllm
 LLAMA := .venv-peers/llama.cpp
 CUDA_TESTS := $(wildcard tests/kernels tests/backends/torch) tests/backends/tensorrt/test_cuda.py
 # Test processes that share the GPU. Each may take 6 GiB of it.
 GPU_WORKERS ?= 8
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
+
+# Makes the target's environment, with exactly the packages in its first prerequisite, and the rest from .venv.
+define INSTALL_BESIDE
+$(PYTHON) -m venv --clear $(@D)
+$(BIN)/python -c '$(SITE_PACKAGES)' > "$$($(@D)/bin/python -c '$(SITE_PACKAGES)')/project.pth"
+$(@D)/bin/pip install --quiet --no-deps --ignore-installed --requirement $<
+endef
 
 .PHONY: run test test-slow test-vllm test-cuda test-gpu lint docs bench bench-families bench-workloads bench-gpu install clean
 
@@ -22,7 +30,7 @@ run: $(INSTALLED)  # on the GPU if there is one. Add overrides with ARGS="genera
 test: $(DEV_INSTALLED)  # tiny models; no network
 	$(BIN)/pytest -n 2 -m "not (slow or long or gpu or vllm)" $(ARGS)
 
-test-slow: $(DEV_INSTALLED) $(CLIENTS)/installed  # published weights, installation, system packages, and every case of what `test` samples
+test-slow: $(DEV_INSTALLED) $(CLIENTS)/installed $(OFFICIAL_VLLM)/installed  # published weights, installation, system packages, and every case of what `test` samples
 	$(BIN)/pytest -n 2 --dist loadfile -m "(slow or long) and not (gpu or vllm)" $(ARGS)
 
 test-vllm: $(DEV_INSTALLED)  # against a real server. VLLM=DIR is the virtual environment that has vLLM, for a CPU or a GPU
@@ -70,9 +78,13 @@ $(LLAMA)/built: .venv-peers/installed  # for this processor: a ready-made binary
 
 # guidellm and LiteLLM need other versions than constraints.txt has. They take the rest, such as torch, from .venv.
 $(CLIENTS)/installed: tests/clients/requirements.txt $(DEV_INSTALLED)
-	$(PYTHON) -m venv --clear $(CLIENTS)
-	$(BIN)/python -c '$(SITE_PACKAGES)' > "$$($(CLIENTS)/bin/python -c '$(SITE_PACKAGES)')/project.pth"
-	$(CLIENTS)/bin/pip install --quiet --no-deps --ignore-installed --requirement $<
+	$(INSTALL_BESIDE)
+	touch $@
+
+# Only its parser and its lists are used, so the GPU kernels go, which are most of its size.
+$(OFFICIAL_VLLM)/installed: tests/backends/vllm/official/requirements.txt $(DEV_INSTALLED)
+	$(INSTALL_BESIDE) --no-compile
+	find $(@D)/lib/*/site-packages/vllm -type f -size +5M -delete
 	touch $@
 
 install: $(INSTALLED)
@@ -89,4 +101,4 @@ install: $(INSTALLED)
 	touch $@
 
 clean:  # keeps outputs/
-	rm -rf .venv $(CLIENTS) .venv-peers dist .*_cache
+	rm -rf .venv $(CLIENTS) $(OFFICIAL_VLLM) .venv-peers dist .*_cache

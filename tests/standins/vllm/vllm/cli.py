@@ -6,11 +6,11 @@ import os
 import signal
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import yaml
 
-import vllm
 from vllm import nodes
 
 _INTEGERS = """
@@ -62,7 +62,7 @@ def _config_words(path):
 def main():
     command, *words = sys.argv[1:]
     if command == "--version":
-        print(vllm.__version__)
+        print(version("vllm"))
         return
     assert command == "serve"
     arguments = _parser().parse_args(words)
