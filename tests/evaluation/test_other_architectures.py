@@ -1,6 +1,7 @@
 """The reference for models that no family here describes, against the transformers model that each was saved from."""
 
 import shutil
+from copy import deepcopy
 from functools import cache
 
 import numpy as np
@@ -20,7 +21,7 @@ from tests import tiny, tiny_others
 from tests.evaluation.test_layers import IDS, LOGITS, outputs
 from tests.models.test_adapters import adapt
 from tests.problems import find_problem
-from tests.quant.publishers import SCHEMES
+from tests.quant.publishers import SCHEMES, publish
 
 pytestmark = pytest.mark.long
 
@@ -41,12 +42,16 @@ def evaluation_of(model, *overrides):
     return pipeline.plan([model.override, *ON_VLLM, *overrides]).evaluation
 
 
-def reference_logits(model, *overrides, by_layer=False):
+def request_for(model, *overrides, by_layer=False):
     plan = pipeline.plan([model.override, *ON_VLLM, *overrides])
     assert plan.evaluation.parity, plan.evaluation.skipped
     parity = replace(plan.evaluation.parity, reference_by_layer=by_layer)
     folder = open_folder(str(model.path))
-    return outputs(_make_request(plan.engine, parity, folder, plan.source.adapter, {"logits.npy": LOGITS}))[0]
+    return _make_request(plan.engine, parity, folder, plan.source.adapter, {"logits.npy": LOGITS})
+
+
+def reference_logits(model, *overrides, by_layer=False):
+    return outputs(request_for(model, *overrides, by_layer=by_layer))[0]
 
 
 def assert_same_logits(actual, model):
@@ -110,21 +115,22 @@ def test_a_missing_weight_fails_unless_only_images_need_it(other, tmp_path):
         reference_logits(model)
 
 
+@pytest.mark.filterwarnings("ignore:.*missing adapter keys")
 @pytest.mark.parametrize("by_layer", [False, True])
 def test_an_adapter_is_applied_whole_or_fails(other, tmp_path, by_layer):
     base = other("qwen3_5")
     adapted = adapt(base, tmp_path / "adapter", target_modules=["q_proj", "in_proj_qkv", "down_proj"])
-    override = f"model.adapter={adapted.path}"
-    assert_same_logits(reference_logits(base, override, by_layer=by_layer), adapted)
+    request = request_for(base, f"model.adapter={adapted.path}", by_layer=by_layer)
+    assert_same_logits(outputs(request)[0], adapted)
 
     file = adapted.path / "adapter_model.safetensors"
     saved = {key: tensor.clone() for key, tensor in load_file(file).items()}
     save_file({key.replace("language_model.", ""): tensor for key, tensor in saved.items()}, file)
-    assert_same_logits(reference_logits(base, override, by_layer=by_layer), adapted)
+    assert_same_logits(outputs(request)[0], adapted)
 
     save_file({key.replace("in_proj_qkv", "in_proj"): tensor for key, tensor in saved.items()}, file)
     with pytest.raises(Failed, match="in_proj"):
-        reference_logits(base, override, by_layer=by_layer)
+        outputs(request)
 
 
 @pytest.mark.parametrize("scheme", ["fp8_blocks", "w4a16", "awq"])
@@ -180,3 +186,17 @@ def test_only_a_model_with_independent_layers_is_loaded_a_layer_at_a_time(other,
     monkeypatch.setattr(memory, "_whole_model_host_bytes", lambda *_, **__: 8 * GIB)
     assert evaluation_of(other("qwen3_5")).parity.reference_by_layer
     assert "parity" in evaluation_of(other("gemma4")).skipped
+
+
+@pytest.mark.parametrize(
+    ("activations", "max_kl"),
+    [(None, 0.02), ({"type": "int", "num_bits": 8}, 0.05), ({"type": "float", "num_bits": 4}, 0.2)],
+    ids=["bfloat16", "int8", "fp4"],
+)
+def test_published_quantized_weights_are_bounded_by_their_activations(other, tmp_path, activations, max_kl):
+    model = publish(other("starcoder2"), tmp_path / "published", "w4a16")
+    config = deepcopy(SCHEMES["w4a16"].config)
+    (group,) = config["config_groups"].values()
+    group["input_activations"] = activations
+    tiny.edit_json(model.path / "config.json", dtype="bfloat16", quantization_config=config)
+    assert evaluation_of(model).parity.max_kl == max_kl

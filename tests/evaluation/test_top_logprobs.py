@@ -83,7 +83,7 @@ def test_nan_agrees_with_nothing():
 
 def failed_metrics(engine, reference, dtype, scratch):
     """The metrics that miss the default bounds of backend=vllm, if its server computes as `engine` does."""
-    plan = pipeline.plan([reference.override, "backend=vllm", "hardware=h100"])
+    plan = pipeline.plan([reference.override, "backend=vllm", "hardware=h100", f"dtype={dtype}"])
     parity = plan.evaluation.parity
     rows = []
     for index, prompt in enumerate(plan.prompts):
@@ -109,9 +109,7 @@ def failed_metrics(engine, reference, dtype, scratch):
 
 @pytest.mark.long
 @pytest.mark.parametrize(("dtype", "weight_error"), [("float32", 0.01), ("bfloat16", 0.5)])
-def test_each_fault_fails_the_default_bounds(own_llama, tmp_path, dtype, weight_error):
-    llama = own_llama
-    tiny.edit_json(llama.path / "config.json", dtype=dtype)
+def test_each_fault_fails_the_default_bounds(llama, tmp_path, dtype, weight_error):
     assert failed_metrics(llama, llama, dtype, tmp_path) == set()
 
     perturbed = copy.deepcopy(llama)

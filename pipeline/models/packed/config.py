@@ -41,6 +41,19 @@ class DeclaredQuantization(NamedTuple):
         return False
 
     @property
+    def activation_precisions(self) -> set[str]:
+        """Returns the types, such as "int8" or "fp4", to which a compressed-tensors config rounds layers' inputs."""
+        if self.method != "compressed-tensors":
+            return set()
+        precisions = set()
+        for group in _config_groups(self.fields).values():
+            inputs = group.section("input_activations")
+            if inputs.raw:
+                number_type = "fp" if inputs.get("type", str, "int") == "float" else "int"
+                precisions.add(f"{number_type}{inputs.size('num_bits', 8)}")
+        return precisions
+
+    @property
     def fp8_kv_cache(self) -> bool:
         """Returns whether the config asks for an FP8 KV cache."""
         scheme = self.fields.get("kv_cache_scheme", dict[str, Any] | str, {})

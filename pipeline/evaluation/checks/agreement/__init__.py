@@ -234,7 +234,7 @@ def _choose_thresholds(
     `max_rounded_kl` is None, even if stated, where the reference cannot be rounded as the engine was.
     """
     if model.scheme or engine.checkpoint.packing:  # the reference has those weights too, so only activations count
-        precisions = [get_backend(engine.backend).activation_dtype(engine), reference_dtype]
+        precisions = [*_activation_precisions(model, engine), reference_dtype]
     else:
         precisions = [engine.precision, reference_dtype]
     if engine.kv_cache == "fp8":
@@ -245,6 +245,15 @@ def _choose_thresholds(
     if not _can_round_reference(engine):
         return thresholds._replace(max_rounded_kl=None)
     return thresholds
+
+
+def _activation_precisions(model: Model, engine: EngineSpec) -> list[str]:
+    """Returns the keys in `_THRESHOLDS` of the types that activations have beside weights published quantized."""
+    backend = get_backend(engine.backend)
+    precisions = [backend.activation_dtype(engine)]
+    if model.scheme and not backend.builder:  # an engine that loads the published folder rounds as its config says
+        precisions += [name if name in _THRESHOLDS else "int4" for name in model.scheme.activation_precisions]
+    return precisions
 
 
 def _can_round_reference(engine: EngineSpec) -> bool:
