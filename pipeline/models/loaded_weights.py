@@ -102,7 +102,7 @@ def _tensor_bits(tensor: RankTensor, weights: _Weights) -> float:
     if tensor.storage:
         return tensor.weights * tensor.storage.bits
     if weights.quantization and tensor.kind == "matrix" and tensor.module != "head":
-        return tensor.weights * _quantized_bits(weights.quantization, tensor.whole_columns)
+        return tensor.weights * _quantized_bits(weights.quantization, weights.model, tensor.whole_columns)
 
     packed_weights = tensor.num_packed_rows * tensor.num_columns
     bits: float = (tensor.weights - packed_weights) * DTYPE_BITS[weights.dtype]
@@ -111,9 +111,19 @@ def _tensor_bits(tensor: RankTensor, weights: _Weights) -> float:
     return bits
 
 
-def _quantized_bits(quantization: Quantization, columns: int) -> float:
-    """Returns the bits of a weight that we quantize, with its share of a scale. FP8 has one scale for each row."""
-    group_size = columns if quantization.weights == "fp8" else min(quantization.group_size, columns)
+def is_quantized_in_groups(precision: str, model: ModelSpec) -> bool:
+    """Returns whether a folder that we quantize has a scale for each group of weights, and not one for each row.
+
+    An int8 mixture has groups, since transformers loads integer experts only in that layout.
+    """
+    return precision == "int4" or (precision == "int8" and model_sizes(model).largest_mixture is not None)
+
+
+def _quantized_bits(quantization: Quantization, model: ModelSpec, columns: int) -> float:
+    """Returns the bits of a weight that we quantize, with its share of a scale."""
+    group_size = columns
+    if is_quantized_in_groups(quantization.weights, model):
+        group_size = min(quantization.group_size, columns)
     return DTYPE_BITS[quantization.weights] + _HALF_SCALE_BITS / group_size
 
 

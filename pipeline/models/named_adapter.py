@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from pipeline.errors import Refused
+from pipeline.errors import Problem, Refused
 from pipeline.models.adapter import MERGE_WITH_PEFT, MERGEABLE_ROLE, Adapter
 from pipeline.models.lora import LoraModule
 from pipeline.models.tensors import Shape, StoredTensor
@@ -33,10 +33,9 @@ class NamedAdapter:
             else:
                 misfits.append(name)
         if misfits:
-            raise Refused(
-                f"The adapter {adapter.folder.name} changes {join_first(misfits)}, for which the model's files have no "
-                f"separate weight of that name and shape. Check that it was trained on this model. {MERGE_WITH_PEFT}"
-            )
+            cause = f"changes {join_first(misfits)}, for which the model has no separate weight of that name and shape"
+            advice = f"Check that it was trained on this model. {MERGE_WITH_PEFT}"
+            raise Refused(Problem(cause, advice=advice, key="model.adapter", value=adapter.folder.name))
 
     def merge(self, name: str, tensor: StoredTensor) -> Array:
         """Returns the model's tensor of this name, with the adapter's change."""

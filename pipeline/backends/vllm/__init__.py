@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from pipeline.backends.base import Backend, GpuSupport
 from pipeline.backends.rules import knows_no_gpu
-from pipeline.backends.vllm import memory, rules, speed
+from pipeline.backends.vllm import builder_rules, memory, rules, speed
 from pipeline.backends.vllm.architectures import known_release
 from pipeline.backends.vllm.builder import VllmFolderBuilder
 from pipeline.backends.vllm.installation import find_installation, stored_release, vllm_version
@@ -74,6 +74,7 @@ class VllmBackend(Backend):
         """Adds what vLLM's rules find."""
         rules.check_plan(config, engine, device, findings)
         findings.add(*speculation_problems(config.settings))
+        findings.add(*builder_rules.split_problems(config, engine))
 
     def check_layout(self, config: Config, model: ModelSpec, findings: Findings) -> None:
         """Adds a problem unless the ranks get equal shares of each layer, and every stage gets a layer."""

@@ -89,8 +89,8 @@ class VllmFolderBuilder(FolderBuilder):
 
 
 def _folder_dtype(engine: EngineSpec, model: Model) -> Dtype:
-    """Returns the published dtype, or float32 if none is known or an adapter is merged for a run in float32."""
-    if model.adapter and engine.checkpoint.dtype == "float32":
+    """Returns the published dtype, or float32 if none is known or the merged weights are to run in float32."""
+    if engine.precision == "float32":
         return "float32"
     dtypes: tuple[Dtype, ...] = get_args(Dtype)
     return next((dtype for dtype in dtypes if dtype == model.published_dtype), "float32")

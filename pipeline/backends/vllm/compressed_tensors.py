@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from pipeline.models.loaded_weights import is_quantized_in_groups
 from pipeline.models.tensors import numpy_dtype
 from pipeline.quant import QuantizedMatrix, pack_nibbles, quantize, quantize_fp8, to_signed_levels
 from pipeline.spec.artifacts import EngineSpec
@@ -42,11 +43,8 @@ def is_usual_projection(module: str) -> bool:
 
 
 def uses_groups(engine: EngineSpec) -> bool:
-    """Returns whether only the weights are rounded, in groups. If not, they and the activations have a scale a row.
-
-    An int8 mixture has groups, since transformers loads integer experts only in that layout.
-    """
-    return engine.precision == "int4" or (engine.precision == "int8" and engine.model.experts is not None)
+    """Returns whether only the weights are rounded, in groups. If not, they and the activations have a scale a row."""
+    return is_quantized_in_groups(engine.precision, engine.model)
 
 
 def quantize_matrix(weight: Array, engine: EngineSpec) -> QuantizedMatrix:

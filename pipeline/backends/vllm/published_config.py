@@ -22,10 +22,10 @@ class PublishedConfig(NamedTuple):
 
 
 def published_config(config: Config) -> PublishedConfig:
-    """Returns the model's config, which is read once for a command. It is empty for a given engine."""
+    """Returns the model's config, which is read once for a command. A folder that we built has no `scheme` here."""
     settings = config.settings.model
     if config.settings.engine:
-        return PublishedConfig({}, None)
+        return PublishedConfig(_text_config(open_folder(config.settings.engine).json("config.json")), None)
 
     def read() -> PublishedConfig:
         name = str(settings.source)
@@ -34,8 +34,12 @@ def published_config(config: Config) -> PublishedConfig:
         if not raw or absolute(name).is_dir():
             folder = open_folder(name, settings.revision)
             raw = folder.json("config.json")
-        text = raw.get("text_config")
         scheme = declared_quantization(Fields(raw, f"config.json of {name}"), folder)
-        return PublishedConfig(text if isinstance(text, dict) else raw, scheme)
+        return PublishedConfig(_text_config(raw), scheme)
 
     return config.cached(("vllm config", settings.source, settings.revision, str(settings.shape)), read)
+
+
+def _text_config(raw: dict[str, Any]) -> dict[str, Any]:
+    text = raw.get("text_config")
+    return text if isinstance(text, dict) else raw

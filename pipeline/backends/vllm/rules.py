@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pipeline.backends import default_backend
 from pipeline.backends.rules import knows_no_gpu, no_gpu_problem
 from pipeline.backends.vllm.architectures import check_architecture, check_published_files, generates_with
+from pipeline.backends.vllm.builder_rules import needs_half_dtype
 from pipeline.backends.vllm.installation import Installation, find_installation, why_broken
 from pipeline.backends.vllm.layouts import check_pp_support
 from pipeline.backends.vllm.options import LIBRARY
@@ -45,6 +46,8 @@ def compute_dtypes(config: Config, model: Model, device: Device) -> tuple[Dtype,
     dtypes: tuple[Dtype, ...] = ("float32", "bfloat16", "float16")
     if model.scheme and not model.scheme.has_float_weights:
         dtypes = scheme_dtypes(model.scheme)
+    elif needs_half_dtype(config.settings.dtype.weights, device):
+        dtypes = ("bfloat16", "float16")
     if model.outlined and published_config(config).size("linear_num_value_heads"):  # Gated DeltaNet, as in Qwen3.5
         return tuple(dtype for dtype in dtypes if dtype != "float32") if device.is_gpu else ("bfloat16",)
     return dtypes
@@ -59,10 +62,12 @@ def check_plan(config: Config, engine: EngineSpec, device: Device, findings: Fin
         check_pp_support(config, engine, findings)
     findings.add(*option_problems(config))
 
-    if device.is_gpu:
-        findings.add(*_gpu_problems(config, engine, device))
-    else:
+    if not device.is_gpu:
         _check_cpu(config, engine, findings)
+    elif engine.folder:  # building the folder needs no GPU
+        findings.add_obstacles("run", *_gpu_problems(config, engine, device))
+    else:
+        findings.add(*_gpu_problems(config, engine, device))
     if config.settings.launch.name == "local":
         findings.add_obstacles("run", *_program_problems(config, device))
 

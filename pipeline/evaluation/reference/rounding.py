@@ -30,6 +30,10 @@ def round_weights(reference: Any, engine: EngineSpec, quantization: Quantization
     What still differs is then the engine's fault. It also unties the head and merges any adapter. It shares the
     quantizer with the builder, but finds each matrix by transformers' own names.
     """
+    if engine.folder:
+        _round_as_in_folder(reference, engine)
+        return
+
     (whole_model,) = shards(engine.model, Layout())
     with ThreadPoolExecutor(host_cores()) as pool:
         for name, weight in _untie_and_list_matrices(reference).items():
@@ -44,6 +48,19 @@ def round_weights(reference: Any, engine: EngineSpec, quantization: Quantization
                     if len(row_block):
                         blocks += row_block.split(columns_by_rank, dim=1)
                 list(pool.map(partial(_round_in_place, engine, quantization, bits), blocks))
+
+
+def _round_as_in_folder(reference: Any, engine: EngineSpec) -> None:
+    """Rounds each matrix whole, as a Hugging Face folder holds it for every layout."""
+    builder = get_backend(engine.backend).folder_builder
+    assert builder, "only a backend that writes folders plans one"
+
+    def round_block(name: str, block: Any) -> None:
+        block.copy_(torch.from_numpy(builder.rounded(engine, name, block.cpu().float().numpy())))
+
+    with ThreadPoolExecutor(host_cores()) as pool:
+        for name, weight in _untie_and_list_matrices(reference).items():
+            list(pool.map(partial(round_block, name), weight.split(_ROWS_PER_BLOCK)))
 
 
 def _untie_and_list_matrices(reference: Any) -> dict[str, Any]:

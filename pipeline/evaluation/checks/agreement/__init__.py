@@ -101,7 +101,7 @@ class AgreementCheck(Check):
         settings = planning.settings
         can_round = _can_round_reference(planning.engine)
         if not can_round and settings.max_rounded_kl is not None:
-            planning.note_unused("without int8 or int4 on numba, onnxruntime, tensorrt or torch", "max_rounded_kl")
+            planning.note_unused("unless the build quantizes the weights itself", "max_rounded_kl")
 
         stated = _stated_thresholds(settings)
         stated_bounds = [name for name, bound in stated.items() if bound is not None]
@@ -260,6 +260,8 @@ def _can_round_reference(engine: EngineSpec) -> bool:
     """Returns whether we quantize the engine's weights ourselves, and so can do the same to the reference's."""
     if not engine.quantization:
         return False
+    if engine.folder:
+        return True
     builder = get_backend(engine.backend).builder
     return bool(builder and builder.quantizer)
 
