@@ -93,7 +93,7 @@ def write_shards(folder: Path, groups: Iterable[dict[str, Array]], num_groups: i
         shards.append(sizes)
         num_groups -= num_written
 
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for index, sizes in enumerate(shards):
         file = f"model-{index + 1:05}-of-{len(shards):05}.safetensors"
         (folder / f"{index}.partial").rename(folder / file)

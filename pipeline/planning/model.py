@@ -48,7 +48,10 @@ def with_folder_settings(config: Config, model: ResolvedModel) -> Config:
     """Returns the config with the backend and the quantization of the folder that `engine=` gives, if it gives one."""
     if not model.given_folder:
         return config
-    return config.with_values(_built_settings(model.given_folder.spec))
+    settings = _built_settings(model.given_folder.spec)
+    if settings["dtype.weights"] == "fp8":  # or the plan would note that it has no effect
+        del settings["dtype.group_size"]
+    return config.with_values(settings)
 
 
 def _built_settings(engine: EngineSpec) -> dict[str, Any]:

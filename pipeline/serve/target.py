@@ -45,6 +45,7 @@ RUNTIME_KEYS = (
 )
 # The prefixes of the settings that describe an engine. They are needed where there is no manifest.
 ENGINE_KEYS = ("model.", "parallel.", "dtype.", "limits.")
+_KEYS_THAT_NO_FOLDER_FIXES = ("model.trust_remote_code", "parallel.", "limits.", "dtype.compute", "dtype.kv_cache")
 # The prefixes of the settings that a server inherits from a run: not where the run ran, nor who may connect.
 _INHERITED_KEYS = (*RUNTIME_KEYS, "backend.", "serve.name")
 
@@ -124,12 +125,12 @@ def resolve_target(
     gate_notes = _check_gate(label, result, config, has_baseline=bool(request.settings.get("evaluate.baseline")))
     notes += gate_notes
 
-    inherited, stated = _inherited_settings(request, engine_path)
+    plan = stored.read_plan()
+    inherited, stated = _inherited_settings(request, engine_path, is_folder=bool(plan.engine.folder))
     values = {**config.values, **inherited, "engine": engine_path}
     origin = f"the run {run_name}"
     config = compose(overrides, config_dirs, BaseSettings(values, stated, origin))
 
-    plan = stored.read_plan()
     draft_keys = ("speculate.name", DRAFT_ENGINE_KEY, *DRAFT_SOURCE_KEYS)
     keeps_run_draft = plan.draft and all(config.values[key] == inherited[key] for key in draft_keys)
     if keeps_run_draft:
@@ -142,10 +143,16 @@ def resolve_target(
     return ServeTarget(config, command, stored, result, run_name, notes, skipped_gate=bool(gate_notes))
 
 
-def _inherited_settings(request: RunRequest, engine_path: str | None) -> tuple[dict[str, Any], set[str]]:
+def _inherited_settings(
+    request: RunRequest, engine_path: str | None, *, is_folder: bool
+) -> tuple[dict[str, Any], set[str]]:
     """Returns the run's settings that pass to its server, and the keys among them that count as stated by the user."""
     has_manifest = engine_path and (Path(engine_path) / MANIFEST).exists()
-    engine_keys = () if has_manifest else ENGINE_KEYS  # without a manifest, only the settings identify the model
+    engine_keys: tuple[str, ...] = ()
+    if not has_manifest:  # only the settings identify the model
+        engine_keys = ENGINE_KEYS
+    elif is_folder:
+        engine_keys = _KEYS_THAT_NO_FOLDER_FIXES
     inherited = {key: value for key, value in request.settings.items() if key.startswith(_INHERITED_KEYS + engine_keys)}
     if request.settings["hardware.name"] == CPU:  # or a backend that runs on both kinds of device would take a GPU
         inherited["hardware.name"] = CPU

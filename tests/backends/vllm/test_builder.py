@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save_file
 import pipeline
 from pipeline.evaluation.reference.rounding import round_weights
 from pipeline.models import folder_tensors
+from pipeline.serve.target import resolve_target
 from tests import tiny, tiny_others
 from tests.models.test_adapters import IDS, adapt
 from tests.problems import find_problem, only_problem
@@ -319,3 +320,15 @@ def test_a_run_loads_the_built_folder_and_is_the_rounded_reference(even, cli, st
     )
     assert outcome.result["stages"]["build"]["path"] in vllm_starts()[0]["arguments"].values()
     assert outcome.result["metrics"]["rounded_kl"] < outcome.result["metrics"]["kl"] / 10
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_server_of_the_run_has_its_folder_layout_and_limits(even, cli, tmp_path, dtype):
+    model = Path(shutil.copytree(even("qwen3").path, tmp_path / "model"))
+    words = [*VLLM, f"model={model}", f"dtype={dtype}", "hardware=cpu", "parallel=tp2", "limits.max_seq_len=300"]
+    built = cli("build", *words).result["stages"]["build"]
+    record = Path("outputs/latest").resolve()
+    shutil.rmtree(model)
+    plan = resolve_target(str(record), ["serve.skip_gate=true"], (), ["serve"]).make_plan("build")
+    assert (plan.stages["build"].path, plan.world_size, plan.engine.limits.max_seq_len) == (built["path"], 2, 300)
+    assert not [note for note in plan.notes if "dtype.group_size" in note]
