@@ -1,9 +1,13 @@
 """The reference for models that no family here describes, against the transformers model that each was saved from."""
 
 import shutil
+import subprocess
+import sys
 from copy import deepcopy
 from functools import cache
+from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -14,11 +18,11 @@ from safetensors.torch import load_file, save_file
 import pipeline
 from pipeline.errors import Failed
 from pipeline.evaluation.checks.agreement import memory
-from pipeline.evaluation.reference import _make_request, architectures
+from pipeline.evaluation.reference import ReferenceQuery, ScoringWindow, _make_request, architectures
 from pipeline.models.hub import open_folder
-from pipeline.text import GIB
+from pipeline.text import GIB, MIB
 from tests import tiny, tiny_others
-from tests.evaluation.test_layers import IDS, LOGITS, outputs
+from tests.evaluation.test_layers import IDS, LOGITS, PEAK, outputs
 from tests.models.test_adapters import adapt
 from tests.problems import find_problem
 from tests.quant.publishers import SCHEMES, publish
@@ -200,3 +204,26 @@ def test_published_quantized_weights_are_bounded_by_their_activations(other, tmp
     group["input_activations"] = activations
     tiny.edit_json(model.path / "config.json", dtype="bfloat16", quantization_config=config)
     assert evaluation_of(model).parity.max_kl == max_kl
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("qwen3_5_moe", {"hidden_size": 512, "num_experts": 64, "moe_intermediate_size": 512}),
+        ("nemotron_h", {"hidden_size": 2048, "mamba_num_heads": 128, "ssm_state_size": 128, "chunk_size": 128}),
+    ],
+    ids=["experts", "scan"],
+)
+def test_the_forecast_covers_the_peak_memory(other, tmp_path, name, shape):
+    large = tiny_others.OTHERS[name](tmp_path / "large", **shape)
+    large.model.bfloat16().save_pretrained(large.path)
+    Path("text.txt").write_text(tiny.CORPUS[0])
+    text = ReferenceQuery(np.full(1024, 5, np.int32).tobytes(), [ScoringWindow(0, 1, 1024)], keep_logits=False)
+    requests = [request_for(other(name)), replace(request_for(large), queries={"text.npy": text})]
+    Path("requests.json").write_bytes(msgspec.json.encode(requests))
+    peak = int(subprocess.run([sys.executable, "-c", PEAK], capture_output=True, text=True, check=True).stdout)
+
+    planned = evaluation_of(large, "evaluate.text=text.txt").parity.reference_memory - memory._PROCESS_BYTES
+    print(f"peak {peak / MIB:.0f} MiB, planned {planned / MIB:.0f}")
+    assert 0.5 * planned < peak < 1.1 * planned

@@ -184,7 +184,7 @@ def _read_auto_round(fields: Fields) -> _Scheme:
 
 def _read_fp8(fields: Fields) -> _Scheme:
     """Returns the scheme of transformers' fp8 and fbgemm_fp8 configs."""
-    fields.require(fmt="e4m3")
+    _one_of(fields, "fmt", "e4m3", "float8_e4m3fn")
     block_rows, block_columns = fields.get("weight_block_size", tuple[Positive, Positive], (1, None))
     is_quantized = _layer_modules_except(fields, "modules_to_not_convert", "ignored_layers")
     return Packing("fp8", "float", bits=8, group_size=block_columns, group_rows=block_rows), is_quantized

@@ -114,13 +114,14 @@ def _gpu_bytes(model: ModelSpec, placement: ReferencePlacement, num_tokens: int,
 def _whole_model_host_bytes(model: ModelSpec, itemsize: int, *, is_quantized: bool) -> int:
     """Returns the peak host memory when the whole model is loaded, without the forward pass's activations.
 
-    transformers stacks each layer's experts into new tensors. The separate ones are read from the files a layer at a
-    time, unless they were quantized: then they are all unpacked first.
+    transformers stacks a layer's experts, and then fuses the stacks, each time into new tensors. The separate experts
+    are read from the files a layer at a time, unless they were quantized: then they are all unpacked first.
     """
     sizes = model_sizes(model)
     expert_weights = [layer.num_experts * layer.weights_per_expert for layer in sizes.layers]
-    copied_weights = sum(expert_weights) if is_quantized else max(expert_weights)
-    return int(_HEADROOM * itemsize * (sizes.total_weights + copied_weights))
+    separate_weights = sum(expert_weights) if is_quantized else max(expert_weights)
+    stacked_weights = max(expert_weights)
+    return int(_HEADROOM * itemsize * (sizes.total_weights + separate_weights + stacked_weights))
 
 
 def _by_layer_host_bytes(model: ModelSpec, itemsize: int) -> int:
