@@ -11,8 +11,9 @@ from pipeline.backends.vllm.options import LIBRARY, VllmOptions
 from pipeline.backends.vllm.published_config import PublishedConfig, published_config
 from pipeline.backends.vllm.schemes import block_size
 from pipeline.config import Config
-from pipeline.errors import Problem
+from pipeline.errors import Fix, Problem
 from pipeline.models.families import FAMILIES
+from pipeline.models.sizes import has_experts
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.model import ModelSpec
 from pipeline.spec.plan import Findings
@@ -71,8 +72,8 @@ def _widths(model: ModelSpec, published: PublishedConfig, *, splits_experts: boo
     """
     block = block_size(published.scheme) if published.scheme else 1
     if model.family not in FAMILIES or model.sizes is not UNSET:
-        has_experts = any(published.size(name) for name in _EXPERT_COUNTS)
-        mlp_size = 0 if has_experts else published.size("intermediate_size")
+        is_moe = any(published.size(name) for name in _EXPERT_COUNTS)
+        mlp_size = 0 if is_moe else published.size("intermediate_size")
         expert_size = published.size("moe_intermediate_size")
     else:
         yield _Width(model.num_heads * model.head_size, "attention channels", block)
@@ -96,3 +97,22 @@ def check_pp_support(config: Config, engine: EngineSpec, findings: Findings) -> 
     if name in release.without_pp:
         cause = f"cannot be used: {LIBRARY} {release.version} has no pipeline parallelism for {name}"
         add_problem_of(release, config, findings, config.problem("parallel.pp", cause, {"parallel.pp": 1}))
+
+
+def cpu_mixture_problems(config: Config, engine: EngineSpec) -> Iterator[Problem]:
+    """Yields a problem if a CPU build would divide the model's experts over replicas, or with `parallel.ep`.
+
+    vLLM accepts both. But it lacks the collectives between replicas, and its kernels ignore which experts a rank holds.
+    """
+    parallel = config.settings.parallel
+    if not has_experts(engine.model):
+        return
+    if parallel.replicas > 1:
+        cause = f"cannot be used: {LIBRARY} on a CPU runs only one replica of a mixture of experts"
+        fix: Fix = {"parallel.dp": 1}
+        if parallel.has_ep:
+            fix["parallel.ep"] = False
+        yield config.problem("parallel.dp", cause, fix, advice="Use GPUs", limit=1)
+    elif engine.parallel.ep > 1:
+        cause = f"cannot be used: {LIBRARY} on a CPU has no kernels for expert parallelism"
+        yield config.problem("parallel.ep", cause, {"parallel.ep": False}, advice="Use GPUs")

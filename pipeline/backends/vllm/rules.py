@@ -7,7 +7,7 @@ from pipeline.backends.rules import knows_no_gpu, no_gpu_problem
 from pipeline.backends.vllm.architectures import check_architecture, check_published_files, generates_with
 from pipeline.backends.vllm.builder_rules import needs_half_dtype
 from pipeline.backends.vllm.installation import Installation, find_installation, why_broken
-from pipeline.backends.vllm.layouts import check_pp_support
+from pipeline.backends.vllm.layouts import check_pp_support, cpu_mixture_problems
 from pipeline.backends.vllm.options import LIBRARY
 from pipeline.backends.vllm.published_config import published_config
 from pipeline.backends.vllm.reserved_flags import option_problems
@@ -64,6 +64,7 @@ def check_plan(config: Config, engine: EngineSpec, device: Device, findings: Fin
 
     if not device.is_gpu:
         _check_cpu(config, engine, findings)
+        findings.add(*cpu_mixture_problems(config, engine))
     elif engine.folder:  # building the folder needs no GPU
         findings.add_obstacles("run", *_gpu_problems(config, engine, device))
     else:

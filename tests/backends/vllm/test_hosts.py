@@ -54,11 +54,11 @@ def start_driver(line):
 
 def test_one_deployment_spans_the_hosts(across, family, vllm_starts):
     mixtral = family("mixtral")
-    words = ("parallel.tp=2", "parallel.dp=2", "parallel.ep=4", "evaluate.parity=false")
+    words = ["parallel.tp=2", "parallel.dp=2", "parallel.ep=4", "evaluate=none"]
+    words += ["hardware=h100", "launch.devices=[2,3]"]  # the stand-in computes on the CPU all the same
     outcome = command(executable=across(mixtral, *words, VLLM_LOGGING_LEVEL="DEBUG", VLLM_API_KEY="mine"))
     assert_tokens_equal(outcome.rows, mixtral)
     assert outcome.result["hosts"] == ["hostA", "hostA", "hostB", "hostB"]
-    assert outcome.result["metrics"]["peak_memory_mib"] > 100
     assert "VLLM_API_KEY" not in json.loads(Path("outputs/latest/plan.json").read_text())["launch"]["forwarded"]
 
     first, second = by_node(vllm_starts())
@@ -70,9 +70,9 @@ def test_one_deployment_spans_the_hosts(across, family, vllm_starts):
 
         env = start["env"]
         assert (env["VLLM_HOST_IP"], env["GLOO_SOCKET_IFNAME"]) == (ADDRESSES[host], "eth0")
-        assert env["OMP_NUM_THREADS"] == str(max(1, host_cores() // 2))
+        assert env["CUDA_VISIBLE_DEVICES"] == "2,3"
         assert env["VLLM_LOGGING_LEVEL"] == "DEBUG"
-        assert not {KEY_VARIABLE, "PMI_RANK", "PMI_FD", "NCCL_SOCKET_IFNAME", "GLIBC_TUNABLES"} & env.keys()
+        assert not {KEY_VARIABLE, "PMI_RANK", "PMI_FD", "NCCL_SOCKET_IFNAME"} & env.keys()
     assert (first["arguments"]["host"], first["arguments"]["api_server_count"]) == ("127.0.0.1", 1)
     assert second["arguments"]["headless"]
 
@@ -114,12 +114,15 @@ def test_no_node_outlives_the_driver(across, llama, vllm_starts, sent, code):
 
 
 def test_a_slurm_job_has_one_task_on_each_node(standin_vllm, vllm_starts, llama, tmp_path):
-    words = ("launch=slurm", "launch.nodes=2", "parallel=tp2", "parallel.dp=2", "evaluate=none")
+    words = ("launch=slurm", "launch.nodes=2", "parallel=tp2", "parallel.dp=2", "evaluate.parity=false")
     with hosts.slurm() as cluster:
         record = {RECORD: str(tmp_path / "vllm-starts.jsonl")}
         outcome = command(executable=cluster.pipeline("login", *vllm_run(llama, standin_vllm), *words, **record))
     assert_tokens_equal(outcome.rows, llama)
     assert outcome.result["hosts"] == ["hostA", "hostA", "hostB", "hostB"]
+    assert outcome.result["metrics"]["peak_memory_mib"] > 200  # the server's, which has torch, and not the worker's
     assert {"--ntasks=2", "--cpus-per-task=2", "--cpu-bind=none"} <= set(outcome.result["launch_command"])
     envs = [start["env"] for start in by_node(vllm_starts())]
     assert [env["VLLM_HOST_IP"] for env in envs] == [ADDRESSES["hostA"], ADDRESSES["hostB"]]
+    assert [env["OMP_NUM_THREADS"] for env in envs] == [str(max(1, host_cores() // 2))] * 2
+    assert not any("GLIBC_TUNABLES" in env for env in envs)

@@ -22,7 +22,9 @@ HOSTS = "launch=hosts launch.ssh=true launch.hosts="
 @pytest.fixture
 def planned(family, standin_vllm):
     def plan(words, model="llama"):
-        settings = [family(model).override, "backend=vllm", f"backend.command={standin_vllm}", "hardware=h100"]
+        settings = [family(model).override, "backend=vllm", f"backend.command={standin_vllm}"]
+        if "hardware=" not in words:
+            settings.append("hardware=h100")
         return pipeline.plan([*settings, "evaluate=none", *words.split()])
 
     return plan
@@ -141,6 +143,21 @@ def test_a_wrong_ep_has_fixes_that_work(planned, model, words, limit, fixes):
     only_problem(problems_of(planned, words, model), key="parallel.ep", limit=limit, fixes=fixes)
     for fix in fixes:
         planned(with_fix(words, fix), model)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("words", "fix"),
+    [
+        ("parallel.dp=2", {"parallel.dp": 1}),
+        ("parallel=tp2 parallel.ep=true", {"parallel.ep": False}),
+        ("parallel=tp2 parallel.dp=2 parallel.ep=4", {"parallel.dp": 1, "parallel.ep": False}),
+    ],
+)
+def test_a_cpu_build_cannot_divide_whole_experts(planned, words, fix):
+    words += " hardware=cpu"
+    only_problem(problems_of(planned, words, "mixtral"), fixes=[fix])
+    planned(with_fix(words, fix), "mixtral")
 
 
 @pytest.mark.long

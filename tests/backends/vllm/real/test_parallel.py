@@ -2,6 +2,7 @@
 
 import pytest
 
+import pipeline
 from tests import hosts
 from tests.conftest import command
 from tests.hosts import wait_for
@@ -9,13 +10,7 @@ from tests.trtllm import assert_tokens_equal
 from tests.vllm import vllm_run
 
 pytestmark = pytest.mark.vllm
-LAYOUTS = {
-    "tp2": ("llama", ["parallel=tp2"]),
-    "pp2": ("llama", ["parallel=pp2"]),
-    "dp2": ("llama", ["parallel.dp=2"]),
-    "tp2-ep": ("mixtral", ["parallel=tp2", "parallel.ep=true"]),
-    "dp2-ep": ("mixtral", ["parallel.dp=2", "parallel.ep=true"]),
-}
+LAYOUTS = {"tp2": "parallel.tp=2", "pp2": "parallel.pp=2", "dp2": "parallel.dp=2"}
 # With a batch of one, both replicas get requests.
 SETTINGS = ("evaluate=none", "limits.max_batch_size=1", "limits.max_seq_len=128")
 
@@ -27,19 +22,26 @@ def network():
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_on_one_host(real_vllm, family, layout):
-    name, parallel = LAYOUTS[layout]
-    model = family(name)
-    outcome = command(*vllm_run(model, real_vllm), *SETTINGS, *parallel)
-    assert_tokens_equal(outcome.rows, model)
+def test_on_one_host(real_vllm, llama, layout):
+    outcome = command(*vllm_run(llama, real_vllm), "hardware=auto", *SETTINGS, LAYOUTS[layout])
+    assert_tokens_equal(outcome.rows, llama)
+
+
+@pytest.mark.parametrize("layout", ["tp2", "dp2"])
+def test_with_expert_parallelism(real_vllm, family, layout):
+    mixtral = family("mixtral")
+    words = [*vllm_run(mixtral, real_vllm), "hardware=auto", *SETTINGS]
+    if not pipeline.plan(words).device.is_gpu:
+        pytest.skip("vLLM has expert parallelism only on GPUs")
+    outcome = command(*words, LAYOUTS[layout], "parallel.ep=true")
+    assert_tokens_equal(outcome.rows, mixtral)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_across_two_hosts(real_vllm, network, family, layout):
-    name, parallel = LAYOUTS[layout]
-    model = family(name)
-    launch = ("launch=hosts", "launch.hosts=hostA:1,hostB:1", f"launch.ssh={network.ssh}")
-    outcome = command(executable=network.pipeline("login", *vllm_run(model, real_vllm), *SETTINGS, *parallel, *launch))
-    assert_tokens_equal(outcome.rows, model)
+def test_across_two_hosts(real_vllm, network, llama, layout):
+    words = [*vllm_run(llama, real_vllm), *SETTINGS, LAYOUTS[layout]]
+    words += ["launch=hosts", "launch.hosts=hostA:1,hostB:1", f"launch.ssh={network.ssh}"]
+    outcome = command(executable=network.pipeline("login", *words))
+    assert_tokens_equal(outcome.rows, llama)
     assert outcome.result["hosts"] == ["hostA", "hostB"]
     wait_for(lambda: not network.processes(), seconds=30)
