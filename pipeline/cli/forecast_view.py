@@ -52,7 +52,11 @@ def show_sizing(terminal: Terminal, plan: Plan) -> None:
     """Prints the layout that `parallel=auto` chose, and why each runner-up lost. Prints nothing for a given layout."""
     if not plan.sizing:
         return
-    terminal.field("layout", f"{_describe_candidate(plan.sizing.chosen, plan)}, the fewest that will do", "green")
+    chosen = plan.sizing.chosen
+    if chosen.lost:
+        terminal.field("layout", f"{_describe_candidate(chosen, plan)}, the nearest, though {chosen.lost}", "yellow")
+    else:
+        terminal.field("layout", f"{_describe_candidate(chosen, plan)}, the fewest that will do", "green")
     for candidate in plan.sizing.runners_up:
         text = f"not {_describe_candidate(candidate, plan)}: {candidate.lost}"
         if candidate.close:

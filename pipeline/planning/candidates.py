@@ -90,11 +90,7 @@ def candidate_layouts(parallel: ParallelSettings, num_heads: int, budget: Device
 
     The smallest is returned even if it exceeds the budget, so that `check_devices` can say what is wrong with it.
     """
-    if parallel.tp == "auto":
-        # Uneven splits of the heads are left out, since the rank with the most heads would set the pace.
-        tp_choices = [tp for tp in _tp_choices(budget) if num_heads % tp == 0]
-    else:
-        tp_choices = [parallel.tp]
+    tp_choices = _tp_choices(num_heads, budget) if parallel.tp == "auto" else [parallel.tp]
     pp_choices = _PP_CHOICES if parallel.pp == "auto" else [parallel.pp]
 
     layouts = [Layout(tp, pp) for tp in tp_choices for pp in pp_choices]
@@ -102,13 +98,14 @@ def candidate_layouts(parallel: ParallelSettings, num_heads: int, budget: Device
     return [smallest, *(layout for layout in larger if _suits_hosts(layout, parallel, budget))]
 
 
-def _tp_choices(budget: DeviceBudget) -> list[int]:
+def _tp_choices(num_heads: int, budget: DeviceBudget) -> list[int]:
     """Returns the degrees of tensor parallelism to try. A group that leaves its host takes whole hosts."""
     capacity = budget.host_capacity
     choices = list(range(1, min(capacity, USUAL_GPUS_PER_HOST) + 1))
     if budget.has_nvlink:  # hosts of PCIe cards seldom have a network that could carry the all-reduces
         choices += range(2 * capacity, _MAX_TP + 1, capacity)
-    return choices
+    # Uneven splits of the heads are left out, since the rank with the most heads would set the pace.
+    return [tp for tp in choices if num_heads % tp == 0]
 
 
 def min_ranks(layout: Layout, parallel: ParallelSettings) -> int:
@@ -119,13 +116,17 @@ def min_ranks(layout: Layout, parallel: ParallelSettings) -> int:
 
 
 def _suits_hosts(layout: Layout, parallel: ParallelSettings, budget: DeviceBudget) -> bool:
-    """Returns whether the layout is within the budget. Given any number of hosts, it must fill those it spans."""
+    """Returns whether the layout is within the budget, and strands no GPUs of the hosts that it takes."""
     if min_ranks(layout, parallel) > budget.total_ranks:
         return False
     joined_ranks = max(layout.tp, layout.ep) * layout.pp
-    if budget.total_ranks < MAX_RANKS or joined_ranks <= budget.host_capacity:
-        return True
-    return joined_ranks % budget.host_capacity == 0
+    capacity = budget.host_capacity
+    if joined_ranks > capacity:
+        return joined_ranks % capacity == 0 or budget.total_ranks < MAX_RANKS  # given hosts are used as they are
+    if budget.has_nvlink and parallel.tp == parallel.pp == "auto":
+        # Such GPUs come by the board. Five or seven of its eight save nothing, and are left with little KV cache.
+        return joined_ranks.bit_count() == 1 or capacity % joined_ranks == 0
+    return True
 
 
 def with_expert_parallelism(

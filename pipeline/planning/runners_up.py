@@ -1,5 +1,6 @@
 """Ranks the trials of `parallel=auto`: finds the best, and the runners-up with why each lost."""
 
+import math
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -17,10 +18,15 @@ def best_of(passing: Sequence[LayoutTrial], select: SelectSettings) -> LayoutTri
     """Returns the trial with the fewest ranks. Ties go by the objective, then by latency or else by memory."""
 
     def cost(trial: LayoutTrial) -> tuple[float, ...]:
-        latency_or_memory = trial.metrics.get("e2el_ms", trial.metrics[PEAK_MEMORY])
-        return trial.num_ranks, _objective_cost(trial, select), latency_or_memory.expected
+        return trial.num_ranks, _objective_cost(trial, select), _latency_or_memory(trial)
 
     return min(passing, key=cost)
+
+
+def _latency_or_memory(trial: LayoutTrial) -> float:
+    """Returns the expected time of a request, or else the peak memory, or infinity if the engine does not fit."""
+    metric = trial.metrics.get("e2el_ms") or trial.metrics.get(PEAK_MEMORY)
+    return metric.expected if metric else math.inf
 
 
 def _objective_cost(trial: LayoutTrial, select: SelectSettings) -> float:
@@ -54,8 +60,8 @@ def runners_up(best: LayoutTrial, layouts: Sequence[ReplicaTrials], select: Sele
         elif not remainder and same_size in trials.replica_counts and trials.trial(same_size) is not best:
             others.append(trials.trial(same_size))
 
-    cheaper.sort(key=lambda trial: trial.distance)
-    others.sort(key=lambda trial: (trial.num_ranks, trial.distance))
+    cheaper.sort(key=lambda trial: (trial.distance, trial.deployment.engine.parallel.ep))
+    others.sort(key=lambda trial: (trial.num_ranks, trial.distance, _latency_or_memory(trial)))
     return tuple(_as_runner_up(trial, best, select) for trial in cheaper[:_MAX_RUNNERS_UP] + others[:_MAX_RUNNERS_UP])
 
 

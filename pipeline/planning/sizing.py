@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from pipeline.backends import backends_that_load
 from pipeline.config import Config
 from pipeline.errors import Fix, Problem, Refused
@@ -68,10 +70,7 @@ class LayoutSearch:
             findings.notes += self._latency_notes(best, result.max_tpot_ms)
         elif self._model.model.spec.has_guessed_sizes:
             best = _nearest_of(result.layouts)
-            findings.notes.append(
-                f"No layout is forecast to do, but the model's sizes are a guess. This is the nearest, where "
-                f"{best.describe_misses()}."
-            )
+            findings.notes.append("No layout is forecast to do, but the model's sizes are a guess.")
         else:
             raise Refused(self._no_layout_problem(result.layouts))
 
@@ -80,7 +79,8 @@ class LayoutSearch:
         findings.notes += self._notes(best)
         hosts = self._settings_for_more_hosts(best)
         command = measuring_command(self._config, best.deployment, self._demand.stated_load, hosts)
-        return Sizing(best.as_candidate(), runners_up(best, result.layouts, select), command)
+        chosen = replace(best.as_candidate(), lost=best.describe_misses())
+        return Sizing(chosen, runners_up(best, result.layouts, select), command)
 
     def choose_quickly(self, findings: Findings) -> Sizing:
         """Returns a layout with as few devices as `choose` finds, without breaking ties or listing runners-up."""

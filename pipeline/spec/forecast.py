@@ -90,7 +90,7 @@ class Candidate(Frozen, frozen=True):
     pp: int
     dp: int
     devices: int
-    lost: str = ""  # why the layout was not chosen
+    lost: str = ""  # why the layout was not chosen, or what the chosen one misses
     close: bool = False  # the layout lost by less than the forecast's range
     ep: int = 1  # as in Layout
 

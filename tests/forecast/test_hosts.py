@@ -104,3 +104,9 @@ def test_a_token_takes_under_100_ms_unless_a_latency_is_bounded_or_nothing_reach
     unsplit_layers = pipeline.plan([*asked, "parallel.tp=1"])  # a token reads 140 GB at 864 GB/s
     assert 200 < unsplit_layers.forecast.tpot_ms.expected <= 400
     assert "under 400 ms" in " ".join(unsplit_layers.notes)
+
+
+def test_a_replica_takes_a_power_of_two_of_a_boards_gpus_unless_a_degree_is_stated(mixture):
+    asked = [*mixture, "hardware=b200", "backend=vllm", "parallel=auto"]
+    assert layout(pipeline.plan(asked)) == (8, 1, 1)
+    assert pipeline.plan([*asked, "parallel.tp=2", "parallel.ep=false"]).total_ranks == 6

@@ -28,4 +28,5 @@ def stated_flags(options: dict[str, Any] | None) -> dict[str, Any]:
 def numeric_flag(engine: EngineSpec, name: str) -> float | None:
     """Returns the value that `backend.options` gives a flag, or None unless that is a positive number."""
     value = (engine.options.get("flags") or {}).get(name)
-    return value if type(value) in (int, float) and value > 0 else None
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    return value if is_number and value and value > 0 else None
