@@ -3,7 +3,6 @@
 The comment after a field is its description in docs/reference/settings.md, which `make docs` writes.
 """
 
-import ipaddress
 import math
 import pkgutil
 import re
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from msgspec import Meta
 
 from pipeline.errors import Problem, Refused
+from pipeline.guard.access import is_loopback
 from pipeline.spec.base import Dtype, Frozen, KvCache, Positive
 from pipeline.spec.model import Layout
 from pipeline.spec.work import Generation
@@ -200,14 +200,6 @@ class EvaluateSettings(Frozen, frozen=True):
 
 
 Port = Annotated[int, Meta(ge=0, le=65535)]
-
-
-def is_loopback(host: str) -> bool:
-    """Returns whether an address or host name can be reached only from this machine."""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 class ServeSettings(Frozen, frozen=True):

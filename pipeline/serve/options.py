@@ -1,18 +1,15 @@
 """The fields of a client's request that have no counterpart among the `generation` settings."""
 
-import hashlib
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 
 from pipeline.errors import Problem
+from pipeline.guard.access import cache_owner
 from pipeline.requests.validator import Validator
 from pipeline.spec.work import Generation, StopRules
 
-# Requests share cached prefixes only if they agree on all of these.
-CACHE_OWNER_FIELDS = ("user", "safety_identifier", "prompt_cache_key", "cache_salt")
 STRUCTURED_OUTPUT_FIELDS = ("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar")
 _TRUNCATE_TO_FIT = -1  # the value of truncate_prompt_tokens that keeps as many tokens as fit
 
@@ -42,10 +39,7 @@ class RequestOptions(msgspec.Struct, kw_only=True):
 
     def cache_owner(self) -> str | None:
         """Returns a digest of the `CACHE_OWNER_FIELDS`, or None if all of them are missing or empty."""
-        given = {name: getattr(self, name) for name in CACHE_OWNER_FIELDS if getattr(self, name) not in (None, "")}
-        if not given:
-            return None
-        return hashlib.sha256(json.dumps(given, sort_keys=True).encode()).hexdigest()
+        return cache_owner(msgspec.structs.asdict(self))
 
     def stop_rules(self) -> StopRules:
         """Returns `min_tokens`, `stop_token_ids` and `include_stop_str_in_output` in the form that the engine takes."""

@@ -5,7 +5,7 @@ import socket
 
 from pipeline.config.schema import ServeSettings
 from pipeline.errors import Problem, ProblemCollector, Refused
-from pipeline.serve.auth import API_KEY_VARIABLE
+from pipeline.guard.access import API_KEY_VARIABLE
 
 _NUM_PORTS = 2**16
 

@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from pipeline.client import ModelCard, OpenAIClient
 from pipeline.errors import Failed
 from pipeline.evaluation.checks.baseline.answers import CHANGED_ANSWERS, COMPARED_ANSWERS
+from pipeline.guard.access import API_KEY_VARIABLE
 from pipeline.planning.disk import check_writable
-from pipeline.serve.auth import API_KEY_VARIABLE, pop_api_key
+from pipeline.serve.auth import pop_api_key
 from pipeline.spec.plan import Plan
 from pipeline.spec.record import RunResult
 from pipeline.stages.observer import Observer

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from pipeline.client import ModelCard, OpenAIClient
 from pipeline.errors import Failed, Problem, Refused
-from pipeline.serve.auth import API_KEY_VARIABLE
+from pipeline.guard.access import API_KEY_VARIABLE
 from pipeline.text import join_first, pluralize
 
 _API_SUFFIX = re.compile(r"(/v1(/(chat/completions|completions|responses|models))?)?/*$")

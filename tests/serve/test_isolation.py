@@ -6,7 +6,7 @@ import pytest
 import requests
 
 from pipeline.config.schema import ServeSettings
-from pipeline.serve.auth import OriginGuard
+from pipeline.guard.access import OriginGuard
 from tests import servers
 from tests.runtime.test_prefixes import ids_of
 

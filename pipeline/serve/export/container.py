@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from pipeline.backends import ContainerRequirements, TritonBackend, get_backend
 from pipeline.config.schema import ServeSettings
-from pipeline.serve.auth import API_KEY_VARIABLE
+from pipeline.guard.access import API_KEY_VARIABLE
 from pipeline.serve.export.launch import LAUNCH_SCRIPT, is_leader_mode, write_leader_script
 from pipeline.serve.export.requirements import PinnedPackages, pin_packages
 from pipeline.serve.export.wheel import PackageMetadata, write_wheel

@@ -10,7 +10,7 @@ import yaml
 
 from pipeline.backends import get_backend
 from pipeline.config.schema import ServeSettings
-from pipeline.serve.auth import API_KEY_VARIABLE
+from pipeline.guard.access import API_KEY_VARIABLE
 from pipeline.serve.export.container import KERNEL_CACHE_DIR, NOBODY_UID, container_requirements
 from pipeline.serve.export.launch import is_leader_mode
 from pipeline.serve.ports import configured_ports

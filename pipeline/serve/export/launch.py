@@ -11,8 +11,8 @@ from pipeline.config import Config, settings_of
 from pipeline.config.compose import to_yaml
 from pipeline.config.schema import ServeSettings
 from pipeline.errors import Problem, Refused
+from pipeline.guard.access import API_KEY_VARIABLE
 from pipeline.planning.generation import MAX_NEW_TOKENS_KEY
-from pipeline.serve.auth import API_KEY_VARIABLE
 from pipeline.serve.export.wheel import PACKAGE_NAME
 from pipeline.serve.ports import configured_ports
 from pipeline.serve.target import DRAFT_ENGINE_KEY, DRAFT_SOURCE_KEYS, ENGINE_KEYS, RUNTIME_KEYS

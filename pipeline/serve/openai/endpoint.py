@@ -15,8 +15,8 @@ from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
 from pipeline.config.schema import ServeSettings
+from pipeline.guard.access import WRONG_KEY_MESSAGE, OriginGuard, foreign_site_message, has_api_key
 from pipeline.serve.async_engine import AsyncEngine
-from pipeline.serve.auth import OriginGuard, foreign_site_message, has_api_key
 from pipeline.serve.openai.body_reader import BodyReader, check_model_name
 from pipeline.serve.openai.chat import ChatBody, prepare_chat
 from pipeline.serve.openai.completions import CompletionBody, prepare_completion
@@ -129,7 +129,7 @@ class OpenAIApp:
         if self._api_key:
             if has_api_key(headers.get("authorization", ""), self._api_key):
                 return None
-            return HTTPException(401, "The API key is missing or wrong. Send `Authorization: Bearer KEY`.")
+            return HTTPException(401, WRONG_KEY_MESSAGE)
 
         foreign_header = self._origin_guard.find_foreign_header(headers.get("host"), headers.get("origin"))
         if foreign_header:

@@ -8,10 +8,11 @@ import msgspec
 from msgspec import Meta
 
 from pipeline.errors import did_you_mean
+from pipeline.guard.access import CACHE_OWNER_FIELDS
 from pipeline.requests.schemas import ANY_OBJECT
 from pipeline.serve.errors import BadRequest, ErrorCode, unsupported_parameter
 from pipeline.serve.openai.structured_outputs import StructuredOutputs, resolve_structured_outputs
-from pipeline.serve.options import CACHE_OWNER_FIELDS, STRUCTURED_OUTPUT_FIELDS
+from pipeline.serve.options import STRUCTURED_OUTPUT_FIELDS
 
 Json = dict[str, Any]
 

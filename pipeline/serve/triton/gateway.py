@@ -15,7 +15,7 @@ from http import HTTPStatus
 from pathlib import Path
 
 from pipeline.config.schema import ServeSettings
-from pipeline.serve.auth import OriginGuard, foreign_site_message, has_api_key
+from pipeline.guard.access import OriginGuard, foreign_site_message, has_api_key
 from pipeline.serve.ports import format_address
 
 # Triton names its HTTP socket by the address alone, and its gRPC socket "ADDRESS:PORT".

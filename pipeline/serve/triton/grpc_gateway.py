@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from pipeline.serve.auth import has_api_key
+from pipeline.guard.access import has_api_key
 
 _KEY_HEADER = "triton-grpc-protocol-authorization"  # the header that Triton's own check reads
 _HEALTH_METHODS = (

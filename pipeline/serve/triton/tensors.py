@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from pipeline.backends import TritonTensor, get_backend
 from pipeline.errors import Refused
+from pipeline.guard.access import CACHE_OWNER_FIELDS
 from pipeline.requests.messages import UnreadableInput, read_json
 from pipeline.requests.schemas import ANY_OBJECT
 from pipeline.serve.async_engine import SequenceOutput
-from pipeline.serve.options import CACHE_OWNER_FIELDS
 from pipeline.serve.preprocessing import RequestPreprocessor
 from pipeline.spec.work import GenerateRequest, PromptRow
 
