@@ -35,9 +35,7 @@ def with_defaults(body: _Body, route: str, settings: GuardSettings) -> _Body:
     if settings.system:
         filled |= _system_fields(given, route, settings.system)
 
-    owner = cache_owner(given)
-    if owner:  # vLLM itself keeps prefixes apart only by cache_salt
-        filled["cache_salt"] = owner
+    filled["cache_salt"] = cache_owner(given)  # vLLM itself keeps prefixes apart only by this field
     return filled
 
 

@@ -67,9 +67,7 @@ class Guard:
         address, port = scope.get("server") or (None, None)
         if port is not None and not is_loopback(address):
             if not settings.allow_unauthenticated:
-                message = (
-                    f"This server has no API key, so it answers only on loopback. Start it with {API_KEY_VARIABLE}."
-                )
+                message = f"This server answers only on loopback, since it was started without {API_KEY_VARIABLE}."
                 raise _Denied(401, "invalid_api_key", message)
             settings = replace(settings, host=address, allowed_hosts=(settings.host, *settings.allowed_hosts))
 

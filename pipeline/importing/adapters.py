@@ -1,9 +1,11 @@
-"""Picks the LoRA adapter of a recipe. Upstream chooses one for each request, but we merge one into the weights."""
+"""Picks the LoRA adapter of a recipe. Upstream chooses one for each request, and model.adapter is merged."""
 
 import json
 
+from pipeline.config.synonyms import ADVICE_BY_OPTION
 from pipeline.importing import programs
 from pipeline.importing.steps import FlagValue, ScriptStep, SettingValues
+from pipeline.importing.vllm_options import option_key
 
 _ADAPTER = "model.adapter"
 _MODEL_NAME = "serve.model_name"
@@ -11,10 +13,10 @@ _NO_ADAPTER_ID = "-1"  # the value of --lora_task_uids that applies no adapter
 
 
 def apply_vllm_adapters(step: ScriptStep, settings: SettingValues) -> None:
-    """Sets model.adapter and serve.model_name from --lora-modules, and adds notes to the step.
+    """Carries --lora-modules as an option, so that the server has the base model and each adapter, and adds a note.
 
-    The adapter is the one that --served-model-name names, or else the only one. With several and none named, the recipe
-    keeps the base model. If the flag's value is unknown or malformed, so is the adapter.
+    If the only adapter has the served model's own name, no request reaches the base model. That adapter becomes
+    model.adapter. If the flag's value is unknown or malformed, so is model.adapter.
     """
     flag = step.given.get(programs.LORA_MODULES)
     if not flag:
@@ -26,27 +28,18 @@ def apply_vllm_adapters(step: ScriptStep, settings: SettingValues) -> None:
         settings[_ADAPTER] = None
         return
 
-    name = settings.get(_MODEL_NAME)
-    if name not in paths:
-        if len(paths) > 1:
-            choices = " or ".join(f"{_ADAPTER}={path} {_MODEL_NAME}={name}" for name, path in paths.items())
-            step.unknown.append(
-                f"{step} serves {len(paths)} adapters, but `pipeline serve` merges only one. "
-                f"The recipe has the base model. For an adapter, add {choices}."
-            )
-            return
-        name_fix = f"set {_MODEL_NAME}={name}" if name else _MODEL_NAME
-        (name,) = paths
-        step.differences.append(
-            f"{step} served the base model too. The recipe serves only the adapter, as {name}. "
-            f"For the base model, remove {_ADAPTER} and {name_fix}."
-        )
+    if list(paths) == [settings.get(_MODEL_NAME)]:
+        (settings[_ADAPTER],) = paths.values()
+        for key in [key for key in settings if key.startswith(programs.OPTIONS_PREFIX) and "lora" in key]:
+            step.drop_setting(settings, key, ADVICE_BY_OPTION["enable_lora"])
+        return
 
-    others = [other for other in paths if other != name]
-    if others:
-        step.leave_out(f"the adapters {', '.join(others)}", "`pipeline serve` merges only one adapter.")
-    settings[_ADAPTER] = paths[name]
-    settings[_MODEL_NAME] = name
+    settings[option_key("lora_modules")] = [f"{name}={path}" for name, path in paths.items()]
+    choices = " or ".join(f"{_ADAPTER}={path}" for path in paths.values())
+    step.differences.append(
+        f"{step} served the base model, and each adapter under its own name. So does the recipe, but a run evaluates "
+        f"only the base model. To evaluate and serve one merged adapter, remove the LoRA options and add {choices}."
+    )
 
 
 def _parse_lora_modules(values: list[str]) -> dict[str, str]:

@@ -1,8 +1,7 @@
-"""Picks the backend that FP8 weights, an FP8 KV cache or a paged KV cache needs, and drops what that backend lacks."""
+"""Picks the backend that FP8 weights need, and drops what that backend lacks."""
 
 from collections.abc import Mapping
 
-from pipeline.importing import programs
 from pipeline.importing.steps import ScriptStep, SettingValues
 
 _BACKEND = "backend.name"
@@ -12,22 +11,12 @@ _KV_CACHE_TOKENS = "limits.kv_cache_tokens"
 
 
 def choose_backend(settings: SettingValues, set_by: Mapping[str, ScriptStep]) -> None:
-    """Sets backend.name where FP8 or a KV cache size calls for it, and drops the settings that then conflict.
+    """Sets backend.name where FP8 weights call for it, and drops the settings that then conflict.
 
     `set_by` has the step that gave each setting. Each choice and each dropped setting is noted in that step.
     """
     if settings.get(_WEIGHTS_DTYPE) == "fp8":
         _choose_for_fp8_weights(settings, set_by)
-    elif settings.get(_KV_CACHE_DTYPE) == "fp8" and _BACKEND not in settings:
-        _choose_for_fp8_kv_cache(settings, set_by)
-
-    if _KV_CACHE_TOKENS in settings and _BACKEND not in settings:
-        settings[_BACKEND] = "torch"
-        step = set_by[_KV_CACHE_TOKENS]
-        step.differences.append(
-            f"{step.given[_KV_CACHE_TOKENS]} sizes a paged KV cache, so the recipe has backend=torch. "
-            "Without a GPU, add backend=numba."
-        )
 
 
 def _choose_for_fp8_weights(settings: SettingValues, set_by: Mapping[str, ScriptStep]) -> None:
@@ -49,26 +38,3 @@ def _choose_for_fp8_weights(settings: SettingValues, set_by: Mapping[str, Script
         set_by[key].drop_setting(settings, key, "Only backend=trtllm takes trtllm-build's flags.")
     if _KV_CACHE_DTYPE in settings:
         set_by[_KV_CACHE_DTYPE].drop_setting(settings, _KV_CACHE_DTYPE, f"backend={backend} has no FP8 KV cache.")
-
-
-def _choose_for_fp8_kv_cache(settings: SettingValues, set_by: Mapping[str, ScriptStep]) -> None:
-    """Sets backend=trtllm_torch for an FP8 KV cache, and drops prefix_reuse=true, which that backend lacks.
-
-    If the settings have an adapter, speculation or a weights dtype, drops the FP8 KV cache instead, and sets no
-    backend.
-    """
-    step = set_by[_KV_CACHE_DTYPE]
-    for key in ("model.adapter", "speculate.name", _WEIGHTS_DTYPE):
-        if key in settings:
-            reason = f"dtype.kv_cache=fp8 needs backend=trtllm_torch, which does not support {key}."
-            step.drop_setting(settings, _KV_CACHE_DTYPE, reason)
-            return
-
-    settings |= programs.TORCH_FLOW  # sets backend=trtllm_torch
-    step.differences.append(
-        f"{step.given[_KV_CACHE_DTYPE]} needs TensorRT-LLM and a GPU of sm89 or later, so the recipe has "
-        "backend=trtllm_torch. For another backend, add dtype.kv_cache=auto."
-    )
-    if settings.get("prefix_reuse"):
-        reason = "backend=trtllm_torch does not support prefix_reuse=true."
-        set_by["prefix_reuse"].drop_setting(settings, "prefix_reuse", reason)

@@ -10,6 +10,7 @@ from pipeline.importing.flags import Flag, flag_name, flatten, is_switch
 from pipeline.importing.shell import unknown
 from pipeline.importing.steps import FlagValue, ScriptStep
 from pipeline.importing.values import LIST_KEYS, parse_value
+from pipeline.importing.vllm_options import has_setting, merge_options, option_key, with_long_name
 from pipeline.redaction import mask_secrets, redact_value
 from pipeline.text import shorten
 
@@ -28,9 +29,9 @@ def read_flags(step: ScriptStep, flags: Sequence[Flag], file_flags: Sequence[Fla
     Where they differ the command line wins, except in trtllm-serve. There the winner depends on the release, so the
     value is unknown.
     """
-    if step.program is programs.VLLM:  # a flag replaces the file's whole JSON object, not only one entry
-        replaced = {flag.root for flag in flags}
-        file_flags = [flag for flag in file_flags if flag.name not in replaced]
+    if step.program is programs.VLLM:
+        _read_vllm_flags(step, flags, file_flags)
+        return
     for flag in file_flags:
         _read_flag(step, flag)
     file_values = dict(step.given)
@@ -44,12 +45,22 @@ def read_flags(step: ScriptStep, flags: Sequence[Flag], file_flags: Sequence[Fla
                 step.given[key] = replace(in_file, value=None)
 
 
+def _read_vllm_flags(step: ScriptStep, flags: Sequence[Flag], file_flags: Sequence[Flag]) -> None:
+    """Records the flags of `vllm serve` in the step. One that has no setting is recorded as a backend option."""
+    flags = [with_long_name(flag) for flag in flags]
+    replaced = {flag.root for flag in flags}  # a flag replaces the file's whole JSON object, not only one entry
+    flags = [*(with_long_name(flag) for flag in file_flags if flag.name not in replaced), *flags]
+    for flag in filter(has_setting, flags):
+        _read_flag(step, flag)
+    for option in merge_options(step, [flag for flag in flags if not has_setting(flag)]):
+        record_value(step, option_key(option.name), option, as_data=True)
+
+
 def _read_flag(step: ScriptStep, flag: Flag) -> None:
     """Records one flag in the step, as a value or as left out. A flag that names a config file is skipped."""
     program = step.program
     if flag.root in program.json_flags:
-        long_name = flag.name.replace(flag.root, program.json_flags[flag.root], 1)
-        _read_json_flag(step, replace(flag, name=long_name))
+        _read_json_flag(step, flag)
     elif flag.name in program.known_flags:
         key = program.special_flags.get(flag.name) or canonical_key(flag.name)
         assert key, f"{flag.name} is missing from config.synonyms"
@@ -85,6 +96,8 @@ def _read_json_flag(step: ScriptStep, flag: Flag) -> None:
             record_value(step, keys[entry.root] + entry.name.partition(".")[2], entry, as_data=True)
         elif key:
             record_value(step, key, entry)
+        elif entry.root == "speculative_config":
+            record_value(step, option_key(entry.root) + entry.name.removeprefix(entry.root), entry, as_data=True)
         else:
             step.leave_out(entry.spelling)
 

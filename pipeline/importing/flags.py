@@ -13,17 +13,14 @@ from pipeline.redaction import is_secret_name
 FLOAT_DTYPES = ("float16", "bfloat16", "float32")
 
 _FLAG = re.compile(r"(--?[A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
-_FLAGS_WITH_SEVERAL_VALUES = {
-    "input_text",
-    "stop_words",
-    "served_model_name",
-    "api_key",
-    "lora_dir",
-    "lora_task_uids",
-    "lora_modules",
-}
+VLLM_LIST_FLAGS = """
+    allowed_media_domains api_key collect_detailed_traces cpu_offload_params cudagraph_capture_sizes ignore_patterns
+    kv_cache_dtype_skip_layers logits_processors lora_modules lora_target_modules numa_bind_cpus numa_bind_nodes
+    offload_params served_model_name sleep_preserve_parameter_names
+""".split()  # noqa: SIM905
+_FLAGS_WITH_SEVERAL_VALUES = {"input_text", "stop_words", "lora_dir", "lora_task_uids", *VLLM_LIST_FLAGS}
 # A switch is a flag that takes no value. Most can be recognized by their names.
-_SWITCH_NAME = re.compile(r"(enable|disable(?!_access_log_for)|no|skip|gather)_[^.]*")
+_SWITCH_NAME = re.compile(r"(enable|disable(?!_access_log_for)|no|skip|gather)_[^.]*|O\d")
 # The other switches: TensorRT-LLM's, and then vLLM's as of 0.36.
 _OTHER_SWITCHES = """
     fp8 fp8_cache fp8_kv_cache int8_kv_cache use_weight_only use_inflight_batching parallel_build fast_build strip_plan

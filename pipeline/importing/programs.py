@@ -22,9 +22,10 @@ MULTI_MODEL = "The multi-model switch"  # the switch that makes Triton start the
 CONFIG_FILE = "The config file"
 GENERATION_CONFIG = "The generation config"
 SPECULATION_METHOD = "The speculation method"
-QUANTIZATION = "The quantization method"
-NUM_KV_BLOCKS = "The number of KV cache blocks"
-KV_BLOCK_SIZE = "The KV cache block size"
+ENFORCE_EAGER = "The eager switch"
+SERVED_NAMES = "The list of served names"
+NUM_NODES = "The number of nodes"
+LOCAL_REPLICAS = "The number of replicas on a node"
 LORA_MODULES = "The list of served adapters"
 LORA_DIRS = "The list of loaded adapters"
 LORA_TASKS = "The list of applied adapters"
@@ -75,7 +76,7 @@ class Program:
     stage: Literal["convert", "build", "run"]
     standard_flags: str  # the flags that config.synonyms maps to settings, separated by spaces
     special_flags: Mapping[str, str] = field(default_factory=dict)  # the other flags, each with its key
-    json_flags: Mapping[str, str] = field(default_factory=dict)  # the long name of each flag that takes a JSON object
+    json_flags: tuple[str, ...] = ()  # the flags that take a JSON object
     operands: tuple[str, ...] = ()  # the flag that each positional argument stands for
     # A flag's spelling and its default value, by key. Only the defaults that mismatches.py needs are listed.
     defaults: Mapping[str, tuple[str, object]] = field(default_factory=dict)
@@ -242,16 +243,17 @@ VLLM = Program(
     stage="run",
     standard_flags=(
         "tokenizer revision trust_remote_code dtype tp tensor_parallel_size pp pipeline_parallel_size dp "
-        "data_parallel_size max_model_len max_num_seqs host port served_model_name enable_prefix_caching"
+        "data_parallel_size max_model_len max_num_seqs host port enable_prefix_caching"
     ),
     special_flags={
         **_SERVER_FLAGS,
         "lora_modules": LORA_MODULES,
         "default_chat_template_kwargs": TEMPLATE_ARGS_PREFIX,
-        "num_gpu_blocks_override": NUM_KV_BLOCKS,
-        "block_size": KV_BLOCK_SIZE,
-        "quantization": QUANTIZATION,
-        "q": QUANTIZATION,
+        "served_model_name": SERVED_NAMES,
+        "enable_expert_parallel": "parallel.ep",
+        "enforce_eager": ENFORCE_EAGER,
+        "nnodes": NUM_NODES,
+        "data_parallel_size_local": LOCAL_REPLICAS,
         "speculative_config.method": SPECULATION_METHOD,
         "spec_method": SPECULATION_METHOD,
         "speculative_config.model": "speculate.model",
@@ -262,15 +264,10 @@ VLLM = Program(
         "num_speculative_tokens": "speculate.max_guesses",
         **{f"override_generation_config.{name}": f"generation.{name}" for name in VLLM_GENERATION_KEYS},
     },
-    json_flags={
-        "speculative_config": "speculative_config",
-        "sc": "speculative_config",
-        "override_generation_config": "override_generation_config",
-        "default_chat_template_kwargs": "default_chat_template_kwargs",
-    },
+    json_flags=("speculative_config", "override_generation_config", "default_chat_template_kwargs"),
     operands=("model",),
     defaults={"parallel.tp": ("--tensor-parallel-size", 1), "parallel.pp": ("--pipeline-parallel-size", 1)},
-    implied_settings={},
+    implied_settings={"backend.name": "vllm"},
     is_server=True,
 )
 OPTIMUM_EXAMPLE = Program(

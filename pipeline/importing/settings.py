@@ -8,8 +8,9 @@ from pipeline.importing.adapters import engine_adapter_settings
 from pipeline.importing.backend_choice import choose_backend
 from pipeline.importing.engine_flow import apply_engine_flow_rules
 from pipeline.importing.selection import superseded_steps
-from pipeline.importing.servers import apply_server_rules
+from pipeline.importing.servers import apply_trtllm_serve_rules
 from pipeline.importing.steps import ScriptStep, SettingValues
+from pipeline.importing.vllm_rules import apply_vllm_rules
 
 
 def merge_settings(steps: Sequence[ScriptStep]) -> SettingValues:
@@ -24,7 +25,10 @@ def merge_settings(steps: Sequence[ScriptStep]) -> SettingValues:
     for step in followed:
         step_settings = _direct_settings(step) | dict(step.program.implied_settings)
         apply_engine_flow_rules(step, step_settings, settings)
-        apply_server_rules(step, step_settings)
+        if step.program is programs.VLLM:
+            apply_vllm_rules(step, step_settings)
+        elif step.program is programs.TRTLLM_SERVE:
+            apply_trtllm_serve_rules(step, step_settings)
         if step.program.stage != "run" and step is not followed[-1]:
             step_settings.pop("generation.max_new_tokens", None)  # it applied only to the builder's own test run
         _merge_step(step, step_settings, settings, set_by)

@@ -13,6 +13,7 @@ from pipeline.importing.programs import Program
 from pipeline.importing.shell import unknown
 from pipeline.importing.shell.command import Command
 from pipeline.importing.steps import FlagValue, ScriptStep
+from pipeline.importing.vllm_options import option_key
 from pipeline.text import pluralize
 
 _HELP_OR_VERSION = re.compile(r"-h|--help(=.*)?|--version")
@@ -138,6 +139,10 @@ def _recover_model(step: ScriptStep, flags: Sequence[Flag]) -> None:
         (switch,) = candidates
         step.unknown.append(f"{step} has no other model, so {switch.spelling} is read as a switch before the model.")
         record_value(step, "model.source", Flag(spelling="", name="model", values=switch.values))
+        if option_key(switch.name) in step.given:
+            record_value(
+                step, option_key(switch.name), Flag(switch.spelling, switch.name, ["true"], True), as_data=True
+            )
     else:
         step.unknown.append(f"{step} names no model.")
         step.given["model.source"] = FlagValue(value=None, shown="MODEL", program=step.name, place=step.place)

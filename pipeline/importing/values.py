@@ -10,15 +10,15 @@ from pipeline.errors import Refused
 from pipeline.importing import programs
 from pipeline.importing.flags import to_setting_value
 
-LIST_KEYS = ("generation.stop", programs.LORA_MODULES, programs.LORA_DIRS, programs.LORA_TASKS)
+LIST_KEYS = ("generation.stop", programs.SERVED_NAMES, programs.LORA_MODULES, programs.LORA_DIRS, programs.LORA_TASKS)
 _COUNT_KEYS = (
     programs.WORLD_SIZE,
     programs.STARTED_RANKS,
     programs.MAX_OUTPUT_LEN,
     programs.MAX_NUM_TOKENS,
     programs.TRUNCATION_LENGTH,
-    programs.NUM_KV_BLOCKS,
-    programs.KV_BLOCK_SIZE,
+    programs.NUM_NODES,
+    programs.LOCAL_REPLICAS,
 )
 
 
