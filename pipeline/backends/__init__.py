@@ -14,7 +14,17 @@ from typing import Any
 import msgspec
 
 from pipeline.backends.base import Backend, BuildContext, ForeignArtifact
-from pipeline.backends.exporter import ContainerRequirements, StartScript, Submitter, TritonBackend, TritonTensor
+from pipeline.backends.exporter import (
+    BackendServer,
+    ContainerRequirements,
+    ServerAddress,
+    ServerImage,
+    ServerProcess,
+    StartScript,
+    Submitter,
+    TritonBackend,
+    TritonTensor,
+)
 from pipeline.backends.rules import overflows_float16
 from pipeline.config import Config
 from pipeline.config.schema import BACKEND_NAMES
@@ -31,15 +41,20 @@ from pipeline.store.files import absolute
 
 __all__ = [
     "Backend",
+    "BackendServer",
     "BuildContext",
     "ContainerRequirements",
     "ForeignArtifact",
+    "ServerAddress",
+    "ServerImage",
+    "ServerProcess",
     "StartScript",
     "Submitter",
     "TritonBackend",
     "TritonTensor",
     "all_backends",
     "auto_backends",
+    "backend_server",
     "backends_that_load",
     "default_backend",
     "fixed_settings",
@@ -99,6 +114,11 @@ def read_foreign_artifact(folder: Path, file: str = "config.json") -> ForeignArt
         if artifact:
             return artifact
     return None
+
+
+def backend_server(engine: EngineSpec) -> BackendServer | None:
+    """Returns the backend's own server, or None if ours serves the engine."""
+    return get_backend(engine.backend).exporter.server
 
 
 def launched_layout(plan: Plan) -> Layout:

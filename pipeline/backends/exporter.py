@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from pipeline.config import Config
 from pipeline.config.schema import ServeSettings, Settings
+from pipeline.errors import Failed
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.spec.artifacts import EngineSpec, Source
 from pipeline.spec.plan import Plan
@@ -88,9 +89,60 @@ class TritonBackend(NamedTuple):
     client: Callable[[EngineSpec, Tokenizer, Any, str], Submitter]
 
 
+class ServerAddress(NamedTuple):
+    """Where a server listens."""
+
+    host: str
+    port: int
+
+
+class ServerProcess(Protocol):
+    """A backend's own server, started as a child process."""
+
+    model_name: str
+    uses_tls: bool
+
+    def is_ready(self) -> bool:
+        """Returns whether the server takes requests."""
+
+    def has_ended(self) -> bool:
+        """Returns whether the server's process has exited."""
+
+    def exit_failure(self) -> Failed:
+        """Returns the error that says why the server has ended."""
+
+    def begin_drain(self) -> None:
+        """Asks the server to answer the requests in flight, and then to exit."""
+
+    def close(self) -> None:
+        """Ends the server, whatever its state, with all that it started."""
+
+
+class ServerImage(NamedTuple):
+    """The published image of a backend's own server. Its start script takes --host and --port."""
+
+    name: str
+    user: str  # as UID:GID
+    cache_variables: tuple[str, ...]  # the variables that name the folders for compiled kernels
+    pod_ip_variable: str  # the variable that tells a node the address at which the others reach it
+    uses_tls: bool
+
+
+class BackendServer(NamedTuple):
+    """A backend's own OpenAI-compatible server, which `pipeline serve` and an export run in place of ours."""
+
+    name: str
+    command: Callable[[Plan], str]  # returns the command that a plan shows
+    check: Callable[[Plan, Config], list[str]]  # returns notes on the settings, or raises Refused
+    start: Callable[[Plan, Config, ServerAddress, str | None, Path], ServerProcess]  # also takes the API key and a log
+    write: Callable[[Plan, Config, Path], StartScript]  # writes the export, with its model, into the folder
+    image: Callable[[Plan], ServerImage]
+
+
 class Exporter:
     """Says how an engine is shipped. By default our own server runs it, and needs nothing more."""
 
+    server: BackendServer | None = None
     standalone: StandaloneExport | None = None
     triton: TritonBackend | None = None
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pipeline.backends.exporter import copy_files
 from pipeline.config import settings_of
 from pipeline.config.schema import Settings
 from pipeline.errors import Failed, Refused
@@ -26,6 +27,7 @@ from pipeline.store.files import absolute, to_json
 
 # The configs, the tokenizer and the model's own code.
 _SMALL_FILE_SUFFIXES = (".json", ".jinja", ".model", ".py", ".tiktoken", ".txt")
+_NOT_COPIED = (".*", "*.pt", "*.pth", "training_args.bin")  # an optimizer's state can be twice the weights
 
 
 def uses_preset_shape(settings: Settings) -> bool:
@@ -80,6 +82,11 @@ def preset_config(plan: Plan) -> dict[str, Any]:
     if family:
         config["architectures"] = family.ARCHITECTURES[:1]
     return config | (settings_of(plan).model.shape or {})
+
+
+def copy_local_model(source: Path, folder: Path) -> None:
+    """Copies a model's or an adapter's files into a new folder, without what training left beside them."""
+    copy_files([file for file in source.iterdir() if not any(map(file.match, _NOT_COPIED))], folder)
 
 
 def load_published_tokenizer(plan: Plan) -> Tokenizer | None:

@@ -8,6 +8,7 @@ import json
 import os
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from .access import API_KEY_VARIABLE, WRONG_KEY_MESSAGE, OriginGuard, foreign_site_message, has_api_key, is_loopback
@@ -38,7 +39,7 @@ class Guard:
 
     def __init__(self, app: _App, settings: GuardSettings | None = None) -> None:
         self._app = app
-        self._settings = settings or read_settings()
+        self._settings = settings or read_settings(Path(__file__).parents[1])
         self._api_key = os.environ.get(API_KEY_VARIABLE, "").strip()
 
     async def __call__(self, scope: _Scope, receive: _Receive, send: _Send) -> None:

@@ -16,6 +16,7 @@ _TEMPERATURE = "generation.temperature"
 _MAX_SEQ_LEN = "limits.max_seq_len"
 _MAX_BATCH_SIZE = "limits.max_batch_size"
 
+_DEFAULT_NGRAM_LENGTH = 5
 _SPECULATION_METHODS = {"ngram": "ngram", "[ngram]": "ngram", "draft_model": "draft"}
 # Given no method, vLLM tells a draft head from a whole draft model by its checkpoint. We have only the name.
 _DRAFT_HEAD_NAME = re.compile(r"eagle|medusa|mtp|dflash|speculator|accelerator", re.IGNORECASE)
@@ -129,12 +130,21 @@ def _apply_speculation(step: ScriptStep, settings: SettingValues) -> None:
 
     if name == "ngram":
         settings.pop("speculate.model", None)
+        _state_ngram_lengths(settings)
     elif name == "draft" and settings.get("speculate.model") is None:
         name = None
         settings["speculate.model"] = None
         if not draft_model:
             step.unknown.append(f"{flag} names no draft model.")
     settings["speculate.name"] = name
+
+
+def _state_ngram_lengths(settings: SettingValues) -> None:
+    """Sets the shortest and the longest n-gram as vLLM does: each defaults to the other, or else to 5."""
+    keys = [f"{option_key('speculative_config')}.prompt_lookup_{end}" for end in ("min", "max")]
+    length = next((settings[key] for key in keys if key in settings), _DEFAULT_NGRAM_LENGTH)
+    for key in keys:
+        settings.setdefault(key, length)
 
 
 def _carry_speculation(step: ScriptStep, settings: SettingValues) -> None:

@@ -166,6 +166,9 @@ def _assemble(
         tokenizer_files=model.model.tokenizer_files,
     )
     plan = replace(plan, kv_capacity_tokens=hardware.backend.runner.kv_capacity_tokens(plan))
+    server = hardware.backend.exporter.server
+    if server:
+        return replace(plan, commands={server.name: server.command(plan)})
     standalone = hardware.backend.exporter.standalone
     if not standalone:
         return plan

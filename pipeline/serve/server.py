@@ -6,6 +6,7 @@ from importlib.util import find_spec
 
 from msgspec.structs import replace
 
+from pipeline.backends import BackendServer, ServerAddress, ServerProcess, backend_server, get_backend
 from pipeline.config import Config, settings_of
 from pipeline.config.schema import ServeSettings
 from pipeline.errors import ProblemCollector, Refused
@@ -13,6 +14,7 @@ from pipeline.launch.ranks import Ranks
 from pipeline.models import tokenizer
 from pipeline.serve.async_engine import AsyncEngine
 from pipeline.serve.auth import pop_api_key
+from pipeline.serve.backend_frontend import BackendFrontend
 from pipeline.serve.lifecycle import Frontend, FrontendRunner, ServerObserver
 from pipeline.serve.ports import ReservedPorts
 from pipeline.serve.preprocessing import RequestPreprocessor, with_server_length
@@ -22,6 +24,7 @@ from pipeline.serve.triton.install import find_tritonserver
 from pipeline.serve.triton.process import find_mpirun, leader_command
 from pipeline.serve.triton.repository import TEXT_MODEL, native_triton_backend
 from pipeline.spec.plan import Plan
+from pipeline.stages.journal import Journal
 from pipeline.stages.runner import built_artifacts, check_hosts_early, loaded_ranks
 from pipeline.stages.submit import check_loadable
 from pipeline.store.files import absolute
@@ -43,10 +46,13 @@ def serve(target: ServeTarget, observer: ServerObserver) -> None:
     settings = target.config.settings.serve
     api_key = pop_api_key()
     problems = ProblemCollector()
+    server = None
     with problems.gather():
         plan, tritonserver = _plan_server(target)
-    with problems.gather():
-        _check_extras(settings, api_key)
+        server = backend_server(plan.engine)
+    if not server:
+        with problems.gather():
+            _check_extras(settings, api_key)
 
     with ExitStack() as stack:
         with problems.gather():
@@ -59,14 +65,16 @@ def serve(target: ServeTarget, observer: ServerObserver) -> None:
 
         ranks = None
         engine = None
-        if tritonserver and native_triton_backend(plan):  # leader mode: Triton loads the engine itself
+        if server or (tritonserver and native_triton_backend(plan)):  # that server loads the engine itself
             stack.enter_context(built_artifacts(journal))
         else:
             ranks = stack.enter_context(loaded_ranks(journal))
             engine = _create_async_engine(plan, ranks, settings.max_queue)
 
         frontend: Frontend
-        if tritonserver:
+        if server:
+            frontend = _start_backend_server(server, target.config, journal, ports, api_key)
+        elif tritonserver:
             frontend = TritonFrontend(plan, settings, folder, tritonserver, ports, api_key, engine)
         else:
             # Imported here because only serve=openai needs the serve extra.
@@ -110,7 +118,14 @@ def _plan_server(target: ServeTarget) -> tuple[Plan, str | None]:
     Raises Refused if the server cannot run with these settings.
     """
     config = target.config
-    plan = with_server_length(target.make_plan("run"), config)
+    plan = target.make_plan("run")
+    server = backend_server(plan.engine)
+    if server:
+        _check_one_host(config, server)
+        check_loadable(plan)
+        return replace(plan, notes=(*plan.notes, *server.check(plan, config))), None
+
+    plan = with_server_length(plan, config)
     plan = replace(plan, expects_grammars=True)
     check_servable(config, plan)
     check_loadable(plan)
@@ -124,6 +139,30 @@ def _plan_server(target: ServeTarget) -> tuple[Plan, str | None]:
     if native_backend:
         plan = _with_leader_command(plan, tritonserver)
     return plan, tritonserver
+
+
+def _check_one_host(config: Config, server: BackendServer) -> None:
+    """Raises Refused unless the backend's own server is to run on this machine alone."""
+    if config.settings.launch.name != "local":
+        cause = f"cannot be used: `pipeline serve` starts {server.name} only on this machine"
+        advice = "For several hosts, use `pipeline export`, and start its script on each"
+        raise Refused(config.problem("launch.name", cause, advice=advice))
+
+
+def _start_backend_server(
+    server: BackendServer, config: Config, journal: Journal, ports: ReservedPorts, api_key: str | None
+) -> Frontend:
+    """Fetches what the backend's own server loads, starts that server, and returns its frontend."""
+    plan = journal.plan
+    observer = journal.observer
+    log = journal.folder.logs / f"{server.name.lower()}.log"
+
+    def start_process(address: ServerAddress) -> ServerProcess:
+        return server.start(plan, config, address, api_key, log)
+
+    with journal.stage("run"):
+        get_backend(plan.engine.backend).runner.prepare(plan, observer.doing, observer.progress)
+        return BackendFrontend(start_process, ports)
 
 
 def _check_extras(settings: ServeSettings, api_key: str | None) -> None:

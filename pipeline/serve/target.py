@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from pipeline.api.run_lookup import resolve_run
-from pipeline.backends import get_backend
+from pipeline.backends import backend_server, get_backend
 from pipeline.config import COMMAND_LINE, Config
 from pipeline.config.compose import compose
 from pipeline.config.keys import DEFAULTS
@@ -79,12 +79,27 @@ class ServeTarget:
         else:
             plan = make_plan(_without_ignore_eos(self.config), until, with_prompts=with_prompts, for_server=True)
 
+        if self.run and backend_server(plan.engine):
+            plan = self._with_evaluated_release(plan, self.run.read_plan().engine, until)
         if self.run and not _is_same_engine(plan.engine, self.run.read_plan().engine):
             raise Refused(
                 f"These settings give another engine than that of the run {self.run_name}. "
                 "Drop the overrides that change the engine, or drop the run."
             )
         return replace(plan, notes=(*self.notes, *plan.notes, *unused_callback_notes(self.config.job)))
+
+    def _with_evaluated_release(self, plan: Plan, recorded: EngineSpec, until: Stage) -> Plan:
+        """Returns the plan with the run's release of the backend's server, which an export need not have installed.
+
+        Raises Refused if another release would be started here.
+        """
+        if until == "run" and plan.engine.versions != recorded.versions:
+            installed = _describe_versions(plan.engine)
+            evaluated = _describe_versions(recorded)
+            cause = f"is {installed}, but the run {self.run_name} was evaluated on {evaluated}"
+            advice = "Give the program of that release, or evaluate this one in a new run"
+            raise Refused(self.config.problem("backend.command", cause, advice=advice))
+        return replace(plan, engine=replace(plan.engine, versions=recorded.versions))
 
     def open_journal(self, plan: Plan, observer: Observer) -> Journal:
         """Shows the plan, creates this command's record folder, and returns the journal that writes to it.
@@ -207,6 +222,10 @@ def _check_gate(label: str, result: RunResult, config: Config, *, has_baseline: 
     elif result.status == "unchecked":
         outcome += ": " + " ".join(result.skipped_checks.values()).removesuffix(".")
     raise Refused(Problem(outcome, [{"serve.skip_gate": True}], "Deploy a run that passed"))
+
+
+def _describe_versions(engine: EngineSpec) -> str:
+    return ", ".join(f"{name} {version}" for name, version in engine.versions.items())
 
 
 def _is_same_engine(planned: EngineSpec, recorded: EngineSpec) -> bool:

@@ -10,15 +10,16 @@ import psutil
 _PIDFD_GETFD = 438  # the system call's number on every architecture. Python has no wrapper for it
 
 
-def confine_to_loopback(pid: int) -> None:
-    """Binds a process's listening sockets to the loopback interface. Open connections stay as they are.
+def confine_to_loopback(pid: int, except_port: int | None = None) -> None:
+    """Binds a process's listening sockets, except that of one port, to the loopback interface. Connections stay.
 
     Does nothing without Linux 5.7 and the right to trace a child. Docker withholds that right, but isolates the
     network itself.
     """
     with suppress(OSError, psutil.Error):
         for connection in psutil.Process(pid).net_connections("tcp"):
-            if connection.status == psutil.CONN_LISTEN and connection.laddr[0] in ("0.0.0.0", "::"):
+            is_listener = connection.status == psutil.CONN_LISTEN
+            if is_listener and connection.laddr[0] in ("0.0.0.0", "::") and connection.laddr[1] != except_port:
                 with _duplicate_socket(pid, connection.fd) as listener:
                     listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
 

@@ -12,8 +12,8 @@ from typing import Any
 import msgspec
 import yaml
 
-from pipeline.backends.exporter import ExportedModel, StartScript, copy_files, ignored_serve_keys, write_script
-from pipeline.backends.published import needed_files, uses_preset_shape
+from pipeline.backends.exporter import ExportedModel, StartScript, ignored_serve_keys, write_script
+from pipeline.backends.published import copy_local_model, needed_files, uses_preset_shape
 from pipeline.backends.trtllm.arguments import IGNORE_PROMPT_IN_PENALTIES, PENALTIES
 from pipeline.backends.trtllm.export import container_requirements, describe_host
 from pipeline.backends.trtllm.options import TrtllmOptions
@@ -33,7 +33,6 @@ from pipeline.spec.work import Generation
 
 _OPTIONS_FILE = "llm.yaml"
 _MODEL_FOLDER = "model"
-_NOT_COPIED = (".*", "*.pt", "*.pth", "training_args.bin")  # an optimizer's state can be twice the weights
 _SCRIPT = """\
 #!/usr/bin/env bash
 # Serves the model with the layout, dtype and limits in llm.yaml. trtllm-serve starts its own ranks.
@@ -137,9 +136,8 @@ def _write_model(plan: Plan, folder: Path) -> None:
     """Writes the model merged with its adapter, or else copies its files, into a new folder."""
     if plan.source.adapter:
         write_merged(plan.source, plan.engine.checkpoint, folder)
-        return
-    files = [file for file in Path(plan.source.name).iterdir() if not any(map(file.match, _NOT_COPIED))]
-    copy_files(files, folder)
+    else:
+        copy_local_model(Path(plan.source.name), folder)
 
 
 def _requirements(plan: Plan, settings: Settings) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from pipeline.backends.rules import knows_no_gpu
 from pipeline.backends.vllm import builder_rules, memory, rules, speed
 from pipeline.backends.vllm.architectures import known_release
 from pipeline.backends.vllm.builder import VllmFolderBuilder
+from pipeline.backends.vllm.exporter import VllmExporter
 from pipeline.backends.vllm.installation import find_installation, stored_release, vllm_version
 from pipeline.backends.vllm.layouts import layout_problems
 from pipeline.backends.vllm.options import stated_flags
@@ -30,6 +31,7 @@ class VllmBackend(Backend):
 
     folder_builder = VllmFolderBuilder()
     runner = VllmRunner()
+    exporter = VllmExporter()
     device_types = ("gpu", "cpu")
     gpu = GpuSupport(min_sm=rules.MIN_SM, fp8_kv_cache_min_sm=rules.FP8_KV_CACHE_MIN_SM, default_batch_size=256)
     setting_names = ("command", "cuda_graphs", "options")

@@ -54,7 +54,16 @@ def engine_flags(plan: Plan) -> Flags:
         flags |= STRUCTURED_OUTPUT_FLAGS
     if plan.speculation:
         flags["speculative-config"] = _NGRAM_SPECULATION | {"num_speculative_tokens": plan.speculation.max_guesses}
-    return flags | _compilation_flags(plan) | stated_flags(settings.backend.options)
+    return _with_options(flags | _compilation_flags(plan), stated_flags(settings.backend.options))
+
+
+def _with_options(flags: Flags, options: Flags) -> Flags:
+    """Returns the flags with `backend.options`. An option that is a mapping keeps the other entries of its flag."""
+    merged = flags | options
+    for name, value in options.items():
+        if isinstance(value, dict) and isinstance(flags.get(name), dict):
+            merged[name] = flags[name] | value
+    return merged
 
 
 def _compilation_flags(plan: Plan) -> Flags:
@@ -77,6 +86,8 @@ def command_words(flags: Flags) -> list[str]:
             words.append(f"--no-{name}")
         elif isinstance(value, dict):
             words.append(f"--{name}={json.dumps(value)}")
+        elif isinstance(value, list) and name == "middleware":  # it is repeated, where others take several words
+            words += [f"--{name}={item}" for item in value]
         elif isinstance(value, list):
             words += [f"--{name}", *map(str, value)]
         elif value is not None:

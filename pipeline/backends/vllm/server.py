@@ -22,7 +22,7 @@ from pipeline.system.listeners import confine_to_loopback
 from pipeline.system.processes import ChildProcess
 
 # On one host, vLLM's ranks would otherwise listen for each other on the address that faces the network.
-_LOOPBACK_ENV = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+LOOPBACK_ENV = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 _EXCEPTION = re.compile(r"(?:^|[\])] +)([\w.]*(?:Error|Exception): .*|vllm.*: error: .*)")
 _HARMLESS = re.compile("WARNING|VLLMValidationError")  # the second is about one request
 _SHUTDOWN_TIMEOUT_S = 10
@@ -40,7 +40,7 @@ def server_env(plan: Plan) -> dict[str, str]:
     """Returns the environment variables that vLLM is started with, beside those that it inherits."""
     env = dict(NO_TELEMETRY_ENV)
     if not uses_network(plan):
-        env |= _LOOPBACK_ENV
+        env |= LOOPBACK_ENV
     if plan.device.is_gpu:
         return env | visible_devices_env(plan.launch.devices)
     # Left to bind its threads, vLLM wants a NUMA node for each rank.
@@ -77,10 +77,10 @@ def server_processes(server: ChildProcess) -> list[psutil.Process]:
         return []
 
 
-def confine_ranks_to_loopback(server: ChildProcess) -> None:
+def confine_ranks_to_loopback(server: ChildProcess, except_port: int | None = None) -> None:
     """Keeps other machines away from PyTorch's rendezvous, which listens on every address whatever it is told."""
     for process in server_processes(server)[1:]:
-        confine_to_loopback(process.pid)
+        confine_to_loopback(process.pid, except_port)
 
 
 def stop_server(server: ChildProcess) -> None:

@@ -6,14 +6,19 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from pipeline.backends import StartScript, get_backend
+from pipeline.backends import StartScript, backend_server, get_backend
 from pipeline.config import Config
 from pipeline.config.schema import ServeSettings
 from pipeline.errors import Failed, Problem, Refused
 from pipeline.planning.disk import check_writable
 from pipeline.requests.builder import RequestBuilder
-from pipeline.serve.export.container import container_settings, write_dockerfile, write_packages
-from pipeline.serve.export.kubernetes import plan_pod, write_kubernetes_manifest
+from pipeline.serve.export.container import (
+    container_settings,
+    write_dockerfile,
+    write_packages,
+    write_server_dockerfile,
+)
+from pipeline.serve.export.kubernetes import downloads_on_start, plan_pod, write_kubernetes_manifest
 from pipeline.serve.export.launch import (
     LAUNCH_SCRIPT,
     check_launch_script,
@@ -21,6 +26,7 @@ from pipeline.serve.export.launch import (
     write_launch_script,
     write_leader_script,
 )
+from pipeline.serve.export.nodes import with_node_size
 from pipeline.serve.export.results import hide_local_path, write_results
 from pipeline.serve.preprocessing import with_server_length
 from pipeline.serve.server import check_servable
@@ -74,9 +80,14 @@ def export(target: ServeTarget, observer: Observer) -> tuple[Path, ExportManifes
     """Builds what is missing and writes the export. Returns its folder and its manifest."""
     settings = target.config.settings.serve
     plan = _plan_standalone_export(target) or target.make_plan("build")
-    if settings.name == "triton" or plan.stages["build"].path:
-        check_servable(target.config, plan)
-    check_launch_script(plan, settings)
+    server = backend_server(plan.engine)
+    if server:
+        plan = with_node_size(plan, target)
+        plan = replace(plan, notes=(*plan.notes, *server.check(plan, target.config)))
+    else:
+        if settings.name == "triton" or plan.stages["build"].path:
+            check_servable(target.config, plan)
+        check_launch_script(plan, settings)
     export_dir = _resolve_export_dir(settings)
     _check_outside_engines(export_dir, plan, target.config)
 
@@ -170,8 +181,14 @@ def _check_outside_engines(export_dir: Path | None, plan: Plan, config: Config) 
 def _write_export(folder: Path, plan: Plan, target: ServeTarget) -> ExportManifest:
     """Writes every file of the export into an empty folder, and returns the manifest."""
     settings = target.config.settings.serve
-    script = _write_server_files(folder, plan, target.config)
-    image, notes = _write_container_files(folder, plan, container_settings(settings))
+    server = backend_server(plan.engine)
+    image: str | None
+    if server:
+        script = server.write(plan, target.config, folder)
+        image, notes = _write_server_container_files(folder, plan, container_settings(settings), script)
+    else:
+        script = _write_server_files(folder, plan, target.config)
+        image, notes = _write_container_files(folder, plan, container_settings(settings))
     if target.run:
         write_results(target.run, folder, with_answers=settings.export_answers)
 
@@ -287,6 +304,19 @@ def _write_container_files(folder: Path, plan: Plan, settings: ServeSettings) ->
         notes.append("There is no kubernetes.yaml, since a pod has one host and the ranks span several.")
     else:
         write_kubernetes_manifest(plan, settings, pod, folder)
+    return pod.image, notes
+
+
+def _write_server_container_files(
+    folder: Path, plan: Plan, settings: ServeSettings, script: StartScript
+) -> tuple[str, list[str]]:
+    """Writes the Dockerfile and kubernetes.yaml for a backend's own server. Returns the image's name, and notes."""
+    pod = plan_pod(plan, settings, _image_tag(plan, folder))
+    write_server_dockerfile(plan, settings, folder, script.name, pod.image, pod.docker_flags())
+    write_kubernetes_manifest(plan, settings, pod, folder)
+    notes = []
+    if downloads_on_start(plan) and not plan.source.revision:
+        notes.append("The model is not pinned, since the hub could not be reached. Give model.revision to pin it.")
     return pod.image, notes
 
 

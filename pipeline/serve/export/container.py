@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from pipeline.backends import ContainerRequirements, TritonBackend, get_backend
+from pipeline.backends import ContainerRequirements, TritonBackend, backend_server, get_backend
 from pipeline.config.schema import ServeSettings
 from pipeline.guard.access import API_KEY_VARIABLE
 from pipeline.serve.export.launch import LAUNCH_SCRIPT, is_leader_mode, write_leader_script
@@ -42,6 +42,20 @@ USER {user}:{user}
 ENV HOME=/tmp ORT_DISABLE_TELEMETRY=1 HF_HUB_DISABLE_TELEMETRY=1 TRTLLM_NO_USAGE_STATS=1
 {kernel_cache}EXPOSE {ports}
 CMD {command}
+"""
+_SERVER_DOCKERFILE_TEMPLATE = """\
+# docker build --tag {image} .
+# docker run {flags} {image}
+ARG BASE_IMAGE={base}
+FROM ${{BASE_IMAGE}}
+COPY --chown={user} . /app
+WORKDIR /app
+USER {user}
+ENV HOME=/tmp USER=server
+# Compiled kernels go here. Mount a volume to keep them for the next start.
+ENV {cache_variables}
+EXPOSE {port}
+ENTRYPOINT {entrypoint}
 """
 _INSTALL_COMPILER = """
 # Triton compiles a launcher in C for each GPU kernel. Debian keeps only its newest versions, so none is pinned.
@@ -158,9 +172,32 @@ def write_dockerfile(
         ports=" ".join(map(str, ports.values())),
         command=json.dumps(command),  # CMD and not ENTRYPOINT, because NVIDIA's images set up their libraries in theirs
     )
-    (folder / "Dockerfile").write_text(text, encoding="utf-8")
-    (folder / ".dockerignore").write_text(_DOCKERIGNORE, encoding="utf-8")
+    _write_docker_files(text, folder)
     return notes
+
+
+def write_server_dockerfile(
+    plan: Plan, settings: ServeSettings, folder: Path, script: str, image: str, docker_flags: Sequence[str]
+) -> None:
+    """Writes .dockerignore, and a Dockerfile that runs `script` in the image of the backend's own server."""
+    server = backend_server(plan.engine)
+    assert server, "our own server's image is written by write_dockerfile"
+    base = server.image(plan)
+    text = _SERVER_DOCKERFILE_TEMPLATE.format(
+        image=image,
+        flags=" ".join([*docker_flags, f"--env {API_KEY_VARIABLE}", f"--publish {settings.port}:{settings.port}"]),
+        base=base.name,
+        user=base.user,
+        cache_variables=" ".join(f"{name}={KERNEL_CACHE_DIR}" for name in base.cache_variables),
+        port=settings.port,
+        entrypoint=json.dumps([f"./{script}", "--host", settings.host, "--port", str(settings.port)]),
+    )
+    _write_docker_files(text, folder)
+
+
+def _write_docker_files(dockerfile: str, folder: Path) -> None:
+    (folder / "Dockerfile").write_text(dockerfile, encoding="utf-8")
+    (folder / ".dockerignore").write_text(_DOCKERIGNORE, encoding="utf-8")
 
 
 def _triton_base_image(native_backend: TritonBackend, requirements: ContainerRequirements) -> tuple[str, list[str]]:

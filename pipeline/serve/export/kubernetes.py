@@ -1,4 +1,4 @@
-"""Writes kubernetes.yaml: a Deployment and a Service, sized from the Plan."""
+"""Writes kubernetes.yaml: a Deployment or a LeaderWorkerSet, and a Service, sized from the Plan."""
 
 import math
 import re
@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from pipeline.backends import get_backend
+from pipeline.backends import ServerImage, backend_server, get_backend
 from pipeline.config.schema import ServeSettings
 from pipeline.guard.access import API_KEY_VARIABLE
 from pipeline.serve.export.container import KERNEL_CACHE_DIR, NOBODY_UID, container_requirements
 from pipeline.serve.export.launch import is_leader_mode
+from pipeline.serve.export.leader_worker_set import LEADER_LABELS, leader_worker_set, network_policy
 from pipeline.serve.ports import configured_ports
 from pipeline.spec.plan import Plan
 from pipeline.text import GIB, MIB
@@ -29,6 +30,7 @@ _MAX_NAME_CHARS = 48
 # What a pod needs beyond the Plan's forecast for each rank.
 _MEMORY_HEADROOM = 1.25  # a pod that exceeds its limit is killed
 _FRONTEND_BYTES = {"openai": GIB, "triton": 2 * GIB}  # the driver and the server, tokenizing the largest request
+_BACKEND_SERVER_BYTES = 3 * GIB  # for each replica, an API server and a scheduler, which both import torch
 _HOST_BYTES_PER_GPU = 4 * GIB  # host memory for CUDA's libraries
 _MPI_SHM_BYTES_PER_RANK = 64 * MIB
 _NCCL_SHM_BYTES_PER_RANK = GIB
@@ -56,6 +58,8 @@ class Pod(NamedTuple):
     num_cores: int
     memory_mib: int
     shm_mib: int  # the size of /dev/shm, which memory_mib includes
+    num_nodes: int = 1  # the pods over which one server's ranks are spread
+    base_image: ServerImage | None = None  # set if the pod runs a backend's own server
 
     def docker_flags(self) -> list[str]:
         """Returns the flags that give `docker run` the same GPUs and shared memory."""
@@ -81,21 +85,28 @@ def plan_pod(plan: Plan, settings: ServeSettings, image_tag: str) -> Pod:
     else:
         num_pods = 1
         replicas_per_pod = plan.replicas
-    num_ranks = replicas_per_pod * plan.world_size
+    server = backend_server(plan.engine)
+    num_nodes = plan.total_ranks // plan.launch.ranks_per_host if server else 1
+    num_ranks = replicas_per_pod * plan.world_size // num_nodes
 
     if plan.device.is_gpu:
         num_gpus = num_ranks
         num_cores = num_ranks * _CORES_PER_GPU
         # Weights pass through the host on their way to the GPU.
         weight_copies = _WEIGHT_COPIES_IN_BUILD if _builds_on_start(plan) else 1
-        rank_bytes = replicas_per_pod * weight_copies * _weight_bytes(plan) + num_ranks * _HOST_BYTES_PER_GPU
+        rank_bytes = replicas_per_pod * weight_copies * _weight_bytes(plan) // num_nodes
+        rank_bytes += num_ranks * _HOST_BYTES_PER_GPU
     else:
         num_gpus = 0
         num_cores = num_ranks * plan.launch.threads
-        rank_bytes = replicas_per_pod * sum(rank.memory.total for rank in plan.ranks)
+        rank_bytes = replicas_per_pod * sum(rank.memory.total for rank in plan.ranks) // num_nodes
 
     shm_bytes = _shm_bytes(plan, settings, num_ranks)
-    memory_mib = math.ceil((rank_bytes * _MEMORY_HEADROOM + _FRONTEND_BYTES[settings.name] + shm_bytes) / MIB)
+    frontend_bytes = _FRONTEND_BYTES[settings.name]
+    if server:
+        frontend_bytes = _BACKEND_SERVER_BYTES * plan.replicas
+        shm_bytes = num_ranks * _NCCL_SHM_BYTES_PER_RANK  # its ranks also pass their batches there
+    memory_mib = math.ceil((rank_bytes * _MEMORY_HEADROOM + frontend_bytes + shm_bytes) / MIB)
     name = _resource_name(settings.model_name or plan.source.title.rpartition("/")[2])
     return Pod(
         name=name,
@@ -105,6 +116,8 @@ def plan_pod(plan: Plan, settings: ServeSettings, image_tag: str) -> Pod:
         num_cores=num_cores,
         memory_mib=memory_mib,
         shm_mib=shm_bytes // MIB,
+        num_nodes=num_nodes,
+        base_image=server.image(plan) if server else None,
     )
 
 
@@ -126,15 +139,18 @@ def _builds_on_start(plan: Plan) -> bool:
     return get_backend(plan.engine.backend).builder is not None and not plan.stages["build"].path
 
 
-def _downloads_on_start(plan: Plan) -> bool:
-    """Returns whether the container must download the model from the hub before it can serve."""
+def downloads_on_start(plan: Plan) -> bool:
+    """Returns whether the export names a model on the hub, and holds no copy of it."""
     loads_published_model = get_backend(plan.engine.backend).builder is None
-    return loads_published_model and bool(plan.source.revision) and not plan.source.adapter
+    has_copy = plan.stages["build"].path or plan.source.adapter or Path(plan.source.name).is_absolute()
+    return loads_published_model and not has_copy
 
 
 def _start_timeout_s(plan: Plan) -> int:
-    """Returns how long a pod may take to start: longer if the export holds no engine."""
-    return _LOAD_TIMEOUT_S if plan.stages["build"].path else _FIRST_START_TIMEOUT_S
+    """Returns how long a pod may take to start: longer if it may have to download, build or compile the engine."""
+    if plan.stages["build"].path and not backend_server(plan.engine):
+        return _LOAD_TIMEOUT_S
+    return _FIRST_START_TIMEOUT_S
 
 
 def _resource_name(model_name: str) -> str:
@@ -148,24 +164,37 @@ def _resource_name(model_name: str) -> str:
 def write_kubernetes_manifest(plan: Plan, settings: ServeSettings, pod: Pod, folder: Path) -> None:
     """Writes kubernetes.yaml, which begins with the steps that deploy it."""
     labels = {"app.kubernetes.io/name": pod.name}
-    metadata = {"name": pod.name, "labels": labels}
+    metadata: _Yaml = {"name": pod.name, "labels": labels}
     ports = {_PORT_NAMES[name]: port for name, port in configured_ports(settings).items()}
+    template = {"metadata": {"labels": labels}, "spec": _pod_spec(plan, settings, pod, ports)}
 
-    deployment: _Yaml = {"replicas": pod.num_pods, "progressDeadlineSeconds": _PULL_TIMEOUT_S + _start_timeout_s(plan)}
-    if pod.num_gpus:  # by default the new pod starts first, and would wait forever for the old pod's GPUs
-        deployment["strategy"] = {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}}
-    deployment["selector"] = {"matchLabels": labels}
-    deployment["template"] = {"metadata": {"labels": labels}, "spec": _pod_spec(plan, settings, pod, ports)}
-
-    service_ports = [{"name": name, "port": port, "targetPort": name} for name, port in ports.items()]
-    service = {"selector": labels, "ports": service_ports}
-
-    documents = [
-        {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": deployment},
-        {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": service},
-    ]
+    if pod.num_nodes > 1:
+        # The LeaderWorkerSet makes a headless Service under its own name.
+        service = _service(metadata | {"name": f"{pod.name}-api"}, labels | LEADER_LABELS, ports)
+        documents = [leader_worker_set(metadata, template, pod.num_nodes), service]
+    else:
+        documents = [_deployment(plan, pod, metadata, template), _service(metadata, labels, ports)]
+    if pod.base_image:  # its ranks listen on every address, and check no key
+        documents.append(network_policy(metadata, ports))
     text = _header_comment(pod) + yaml.dump_all(documents, Dumper=_NoAliasDumper, sort_keys=False)
     (folder / _MANIFEST_FILE).write_text(text, encoding="utf-8")
+
+
+def _deployment(plan: Plan, pod: Pod, metadata: _Yaml, template: _Yaml) -> _Yaml:
+    """Returns the Deployment of a pod's template."""
+    spec: _Yaml = {"replicas": pod.num_pods, "progressDeadlineSeconds": _PULL_TIMEOUT_S + _start_timeout_s(plan)}
+    if pod.num_gpus:  # by default the new pod starts first, and would wait forever for the old pod's GPUs
+        spec["strategy"] = {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}}
+    spec["selector"] = {"matchLabels": metadata["labels"]}
+    spec["template"] = template
+    return {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": spec}
+
+
+def _service(metadata: _Yaml, selector: Mapping[str, str], ports: Mapping[str, int]) -> _Yaml:
+    """Returns the Service for these ports of the selected pods."""
+    service_ports = [{"name": name, "port": port, "targetPort": name} for name, port in ports.items()]
+    spec = {"selector": selector, "ports": service_ports}
+    return {"apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec}
 
 
 class _NoAliasDumper(yaml.SafeDumper):
@@ -183,7 +212,9 @@ def _header_comment(pod: Pod) -> str:
         f'  printf %s "${API_KEY_VARIABLE}" | {create_secret}',
         f"  kubectl apply --filename {_MANIFEST_FILE}",
     ]
-    if pod.num_gpus:
+    if pod.num_nodes > 1:
+        lines.append("The cluster needs the LeaderWorkerSet controller: https://github.com/kubernetes-sigs/lws")
+    elif pod.num_gpus:
         lines.append(
             "An update stops a pod before it starts the next. With spare GPUs, set maxSurge: 1, maxUnavailable: 0."
         )
@@ -191,7 +222,7 @@ def _header_comment(pod: Pod) -> str:
 
 
 def _pod_spec(plan: Plan, settings: ServeSettings, pod: Pod, ports: Mapping[str, int]) -> _Yaml:
-    """Returns the `spec` of the Deployment's pod template."""
+    """Returns the `spec` of the pod's template."""
     volumes: list[_Yaml] = [{"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": f"{pod.shm_mib}Mi"}}]
     volumes += [{"name": name, "emptyDir": {}} for name in _cache_volumes(plan)]
     spec: _Yaml = {
@@ -206,6 +237,9 @@ def _pod_spec(plan: Plan, settings: ServeSettings, pod: Pod, ports: Mapping[str,
         "containers": [_container_spec(plan, settings, pod, ports)],
         "volumes": volumes,
     }
+    if pod.base_image:
+        user, _, group = pod.base_image.user.partition(":")
+        spec["securityContext"] |= {"runAsUser": int(user), "runAsGroup": int(group)}
     if pod.num_gpus:
         spec["tolerations"] = [{"key": _GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedule"}]
         spec |= _node_constraints(plan)
@@ -215,7 +249,7 @@ def _pod_spec(plan: Plan, settings: ServeSettings, pod: Pod, ports: Mapping[str,
 def _cache_volumes(plan: Plan) -> dict[str, str]:
     """Returns the mount path of each cache volume, by name. They outlive the container, so a restart is quicker."""
     volumes = {}
-    if _downloads_on_start(plan):
+    if downloads_on_start(plan):
         volumes["hub-cache"] = _HUB_CACHE_DIR
     if container_requirements(plan).compiles_kernels:
         volumes["kernel-cache"] = KERNEL_CACHE_DIR
@@ -262,12 +296,16 @@ def _product_label(gpu_name: str) -> str:
 def _container_spec(plan: Plan, settings: ServeSettings, pod: Pod, ports: Mapping[str, int]) -> _Yaml:
     """Returns the pod's one container."""
     env = [_env_from_secret(API_KEY_VARIABLE, pod, "api-key", optional=not settings.needs_key)]
-    if _downloads_on_start(plan):
+    if downloads_on_start(plan):
         env.append(_env_from_secret("HF_TOKEN", pod, "hf-token", optional=True))
         env.append({"name": "HF_HOME", "value": _HUB_CACHE_DIR})
+    if pod.base_image and pod.num_nodes > 1:
+        env.append({"name": pod.base_image.pod_ip_variable, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}})
 
     mount_paths = {"shm": "/dev/shm", **_cache_volumes(plan)}
-    health_path = _HEALTH_PATHS[settings.name]
+    health = {"path": _HEALTH_PATHS[settings.name], "port": "http"}
+    if pod.base_image and pod.base_image.uses_tls:
+        health["scheme"] = "HTTPS"
     return {
         "name": "server",
         "image": pod.image,
@@ -275,9 +313,9 @@ def _container_spec(plan: Plan, settings: ServeSettings, pod: Pod, ports: Mappin
         "env": env,
         "resources": _container_resources(plan, pod),
         "volumeMounts": [{"name": name, "mountPath": path} for name, path in mount_paths.items()],
-        "startupProbe": _health_probe(health_path, fail_after_s=_start_timeout_s(plan)),
-        "readinessProbe": _health_probe(health_path, fail_after_s=2 * _PROBE_PERIOD_S),
-        "livenessProbe": _health_probe(health_path, fail_after_s=6 * _PROBE_PERIOD_S),
+        "startupProbe": _health_probe(health, fail_after_s=_start_timeout_s(plan)),
+        "readinessProbe": _health_probe(health, fail_after_s=2 * _PROBE_PERIOD_S),
+        "livenessProbe": _health_probe(health, fail_after_s=6 * _PROBE_PERIOD_S),
         "lifecycle": {"preStop": {"exec": {"command": ["sleep", str(_PRE_STOP_SLEEP_S)]}}},
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
     }
@@ -291,7 +329,7 @@ def _container_resources(plan: Plan, pod: Pod) -> _Yaml:
         del limits["cpu"]  # on a GPU it would only throttle them
         limits[_GPU_RESOURCE] = str(pod.num_gpus)
 
-    if _downloads_on_start(plan) or _builds_on_start(plan):  # either one writes the weights to the node's disk
+    if downloads_on_start(plan) or _builds_on_start(plan):  # either one writes the weights to the node's disk
         requests["ephemeral-storage"] = f"{math.ceil(_weight_bytes(plan) * _MEMORY_HEADROOM / MIB)}Mi"
     return {"requests": requests, "limits": limits}
 
@@ -302,10 +340,10 @@ def _env_from_secret(variable: str, pod: Pod, key: str, *, optional: bool) -> _Y
     return {"name": variable, "valueFrom": {"secretKeyRef": reference}}
 
 
-def _health_probe(path: str, fail_after_s: int) -> _Yaml:
+def _health_probe(request: Mapping[str, str], fail_after_s: int) -> _Yaml:
     """Returns an HTTP probe that fails once the server has been unhealthy for `fail_after_s`."""
     return {
-        "httpGet": {"path": path, "port": "http"},
+        "httpGet": request,
         "periodSeconds": _PROBE_PERIOD_S,
         "timeoutSeconds": _PROBE_TIMEOUT_S,
         "failureThreshold": fail_after_s // _PROBE_PERIOD_S,

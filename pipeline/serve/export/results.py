@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from pipeline.config.compose import compose, to_yaml
 from pipeline.config.schema import INPUT_KEYS
 from pipeline.errors import Refused
+from pipeline.guard import settings as guard_settings
 from pipeline.serve.export.launch import RECIPE_FILE
 from pipeline.serve.triton.repository import (
     MODELS_DIR,
@@ -105,6 +106,9 @@ def _read_served_prompt_settings(export_dir: Path) -> dict[str, Any]:
     Both are None if the export holds no server settings.
     """
     text_model_dir = export_dir / MODELS_DIR / TEXT_MODEL / VERSION_DIR
+    if (export_dir / guard_settings.SETTINGS_FILE).exists():
+        served = guard_settings.read_settings(export_dir)
+        return {_SYSTEM_KEY: served.system, _TEMPLATE_ARGS_KEY: served.template_args}
     if (text_model_dir / SETTINGS_FILE).exists():
         prompts = read_text_model_settings(text_model_dir).prompts
     elif (export_dir / RECIPE_FILE).exists():
@@ -119,6 +123,10 @@ def _find_local_paths(run: StoredRun, plan: Plan) -> list[str]:
     names = [plan.settings.get(key) for key in INPUT_KEYS - {"generation.json_schema"}]
     names += [plan.output_dir, plan.cache_dir, str(run.path), run.read_result(with_answers=False).run_dir]
     names += [build.source.name for build in plan.builds]
+    names += str(plan.settings.get("backend.command", "")).split()
+    for option in (plan.settings.get("backend.options") or {}).values():
+        words = option if isinstance(option, list) else [option]
+        names += [word.rpartition("=")[2] for word in words if isinstance(word, str)]  # an adapter is NAME=PATH
     tasks = plan.evaluation.tasks
     if tasks:
         names += [*tasks.names, *tasks.folders]
