@@ -59,7 +59,15 @@ _MODEL_INPUT_SETTINGS = (
     "generation.json_schema",
 )
 # These settings take any text. The others name a file, a model or a choice, where only a secret's format reveals it.
-_FREE_TEXT_SETTINGS = ("name", "tags", "track.experiment", "backend.options", "launch.sbatch", "launch.forward")
+_FREE_TEXT_SETTINGS = (
+    "name",
+    "tags",
+    "track.experiment",
+    "backend.options",
+    "serve.options",
+    "launch.sbatch",
+    "launch.forward",
+)
 
 
 def is_secret_name(name: str) -> bool:

@@ -34,7 +34,8 @@ class Manifest:
     @staticmethod
     def of(folder):
         """Having checked what the schema cannot."""
-        found = Manifest(*yaml.safe_load_all((folder / "kubernetes.yaml").read_text()))
+        deployment, service, *_ = yaml.safe_load_all((folder / "kubernetes.yaml").read_text())
+        found = Manifest(deployment, service)
         requests, limits = found.resources("requests"), found.resources("limits")
         assert all(0 < amount <= limits.get(name, amount) for name, amount in requests.items())
         assert found.shared < requests["memory"]

@@ -218,6 +218,7 @@ class ServeSettings(Frozen, frozen=True):
     model_name: Name | None = None  # For `openai`: the name that clients must ask for; `null` accepts any.
     allowed_hosts: tuple[Name, ...] = ()  # With no API key: more names that `Host` and `Origin` may have.
     client_timeout_s: Amount = 60.0  # For `openai`: seconds after which a client that has stalled is cut off.
+    options: dict[str, Any] | None = None  # For `vllm`: flags that only the deployed server gets, and no run.
     grpc_port: Auto | Port = "auto"  # For `triton`: the gRPC port; `auto` is the one after `serve.port`.
     metrics_port: Port | None = None  # For `triton`: turns on Triton's own metrics, which need no API key.
     tritonserver: Name | None = None  # For `triton`: the program, if not the one on PATH or the private copy.

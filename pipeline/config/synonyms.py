@@ -6,6 +6,14 @@ BUILDER_OPTIONS = (
     "tokens_per_block opt_num_tokens workers fast_build strip_plan weight_sparsity profiling_verbosity"
 )
 
+# The flags of `vllm serve` that serve.options takes. They concern only clients, or a plan cannot account for them.
+VLLM_SERVER_OPTIONS = """
+    generation-config served-model-name enable-auto-tool-choice tool-call-parser reasoning-parser logprobs-mode
+    ssl-keyfile ssl-certfile ssl-ca-certs middleware enable-lora lora-modules speculative-config hf-overrides
+    hf-config-path code-revision tokenizer-revision skip-tokenizer-init tokens-only quantization quantization-config
+    load-format kv-cache-dtype kv-cache-memory-bytes num-gpu-blocks-override distributed-executor-backend
+""".split()  # noqa: SIM905
+
 # A name that is already the last part of a key, such as max_batch_size, needs no entry.
 _SYNONYMS_BY_KEY = {
     "model.source": "model_dir model_path model_name model_name_or_path hf_model_dir",

@@ -30,7 +30,7 @@ def apply_vllm_adapters(step: ScriptStep, settings: SettingValues) -> None:
 
     if list(paths) == [settings.get(_MODEL_NAME)]:
         (settings[_ADAPTER],) = paths.values()
-        for key in [key for key in settings if key.startswith(programs.OPTIONS_PREFIX) and "lora" in key]:
+        for key in [key for key in settings if ".options." in key and "lora" in key]:
             step.drop_setting(settings, key, ADVICE_BY_OPTION["enable_lora"])
         return
 

@@ -1,4 +1,4 @@
-"""Carries the flags of `vllm serve` that have no setting into `backend.options`, with their values unchanged."""
+"""Carries the flags of `vllm serve` that have no setting into `backend.options` or `serve.options`, unchanged."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from pipeline.config.synonyms import ADVICE_BY_OPTION
+from pipeline.config.synonyms import ADVICE_BY_OPTION, VLLM_SERVER_OPTIONS
 from pipeline.importing import programs
 from pipeline.importing.flags import VLLM_LIST_FLAGS, Flag, to_flag_text
 from pipeline.importing.steps import ScriptStep
@@ -39,14 +39,21 @@ _LONG_NAMES = {
 _OPTIMIZATION_LEVEL = re.compile(r"O(\d)")
 # These flags have a setting for only some of their values.
 _VALUES_WITH_SETTING = {"kv_cache_dtype": ("auto", "fp8", "fp8_e4m3"), "load_format": ("auto", "dummy")}
-_SWITCHES_WITHOUT_NEGATION = ("disable_log_stats", "aggregate_engine_logging", "data_parallel_multi_port_external_lb")
+_SWITCHES_WITHOUT_NEGATION = ("disable_log_stats", "aggregate_engine_logging")
 _SECRET_FLAGS = ("api_key", "hf_token")
 
 _FLAGS_BY_REASON = {
     "Each node is given its own by launch=hosts, launch=slurm or an export.": (
         "headless node_rank master_addr master_port data_parallel_address data_parallel_rpc_port "
-        "data_parallel_start_rank"
+        "data_parallel_start_rank data_parallel_rank data_parallel_backend"
     ),
+    "All replicas are behind one API server.": (
+        "data_parallel_external_lb data_parallel_hybrid_lb data_parallel_multi_port_external_lb"
+    ),
+    "Set launch.devices.": "device_ids",
+    "No layout here has context-parallel prefill.": "prefill_context_parallel_size",
+    "Only a model that generates text is served.": "runner convert",
+    "The server always reports cached tokens.": "enable_prompt_tokens_details",
     "The API key is checked only over HTTP, on serve.host and serve.port.": "grpc grpc_port uds",
     "vLLM no longer has that flag, and logs no requests by default.": "disable_log_requests",
 }
@@ -71,8 +78,11 @@ def has_setting(flag: Flag) -> bool:
 
 
 def option_key(name: str) -> str:
-    """Returns the dotted key of a flag in `backend.options`, which spells it with dashes as vLLM does."""
-    return programs.OPTIONS_PREFIX + name.replace("_", "-")
+    """Returns the dotted key of a flag among the options, where it is spelled with dashes as in vLLM."""
+    name = name.replace("_", "-")
+    if name in VLLM_SERVER_OPTIONS:
+        return f"serve.options.{name}"
+    return programs.OPTIONS_PREFIX + name
 
 
 def merge_options(step: ScriptStep, flags: Sequence[Flag]) -> list[Flag]:

@@ -103,6 +103,9 @@ def check_servable(config: Config, plan: Plan) -> None:
     problems = ProblemCollector()
     if not plan.tokenizer_files:
         problems.add("The engine has no tokenizer, so it cannot take or return text. Give one with model.tokenizer.")
+    if config.settings.serve.options:
+        cause = "is only for a backend that is served by its own server"
+        problems.add(config.problem("serve.options", cause, advice="Drop it"))
     for server_name, keys in _SERVER_SPECIFIC_KEYS.items():
         if server_name == config.settings.serve.name:
             continue

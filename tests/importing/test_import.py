@@ -169,7 +169,7 @@ def test_a_mismatch_names_both_flags_and_is_mended(imported, lines, named, expec
     [
         (
             "docker run --gpus all --name vllm -p 80:80 vllm/vllm-openai:v0.8 --model a/b --max-model-len 8K -pp 2",
-            {"model.source": "a/b", "limits.max_seq_len": 8192, "parallel.pp": 2, "backend.name": "auto"},
+            {"model.source": "a/b", "limits.max_seq_len": 8192, "parallel.pp": 2, "backend.name": "vllm"},
         ),
         (
             "vllm serve --enforce-eager a/b --dtype half --max_num_seqs=4 --port 81 --trust-remote-code --tensor-par 2",
@@ -242,8 +242,8 @@ def test_of_several_engines_all_are_checked_and_the_last_is_imported(imported):
         (f"NCCL_DEBUG=INFO {RUN}", "left_out", ["NCCL_DEBUG"]),
         (f"#SBATCH -N 2\n{BUILD}", "left_out", ["#SBATCH", "launch.sbatch"]),
         (f"mpirun -n 2 {BUILD}", "left_out", ["mpirun -n 2", "ranks"]),
-        ("vllm serve a/b --quantization awq", "left_out", ["--quantization awq", "dtype=int8"]),
-        ("vllm serve a/b --seed 3", "left_out", ["--seed", "generation.seed"]),
+        ("vllm serve a/b --grpc", "left_out", ["--grpc", "API key"]),
+        ("vllm serve a/b --device-ids 3", "left_out", ["--device-ids", "launch.devices"]),
         ("trtllm-serve a/b --config more.yaml", "unknown", ["--config", "more.yaml"]),
         (f"source a.sh\npython run.py --epochs 3\n{BUILD}", "left_out", ["source a.sh (line 1)", "run.py (line 2)"]),
         (f"later() {{ {RUN}; }}\n{BUILD}", "left_out", ["later"]),

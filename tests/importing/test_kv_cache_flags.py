@@ -4,27 +4,16 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.importing.left_out import NO_COUNTERPART
-from tests.importing.conftest import BUILD, CONVERT, QWEN, RUN, in_one_note, report, settings, undecided
+from tests.importing.conftest import BUILD, CONVERT, QWEN, RUN, report, settings, undecided
 
 KEY = "limits.kv_cache_tokens"
 
 
-@pytest.mark.parametrize(
-    ("line", "tokens", "backend"),
-    [
-        (f"vllm serve {QWEN} --num-gpu-blocks-override 1000", 16000, "torch"),
-        (f"vllm serve {QWEN} --num-gpu-blocks-override 1000 --block-size 32", 32000, "torch"),
-        (f"vllm serve {QWEN} --num-gpu-blocks-override 1000 --kv-cache-dtype fp8", 16000, "trtllm_torch"),
-        (f"vllm serve {QWEN} --block-size 32 --gpu-memory-utilization 0.5", "auto", "auto"),
-        (f"trtllm-serve {QWEN} --config llm.yaml", 8192, "trtllm_torch"),
-    ],
-)
-def test_a_servers_pool_reaches_the_plan(imported, planned, line, tokens, backend):
+def test_a_servers_pool_reaches_the_plan(imported, planned):
     Path("llm.yaml").write_text("kv_cache_config: {max_tokens: 8192}")
-    imported(line)
-    assert settings(KEY, "backend.name") == {KEY: tokens, "backend.name": backend}
-    assert planned(KEY) == {KEY: tokens}
+    imported(f"trtllm-serve {QWEN} --config llm.yaml")
+    assert settings(KEY, "backend.name") == {KEY: 8192, "backend.name": "trtllm_torch"}
+    assert planned(KEY) == {KEY: 8192}
 
 
 @pytest.mark.parametrize(
@@ -36,9 +25,10 @@ def test_the_engine_flows_cap_goes_to_a_backend_that_pages(imported, convert, ba
     assert settings(KEY, "backend.name") == {KEY: 4096, "backend.name": backend}
 
 
-def test_what_does_not_map_is_said(imported):
-    imported(f"vllm serve {QWEN} --block-size 32 --kv-cache-memory-bytes 8G")
-    assert in_one_note(report().left_out, ["--block-size 32"])
-    assert not in_one_note(report().left_out, [NO_COUNTERPART])
-    assert in_one_note(report().left_out, ["--kv-cache-memory-bytes", KEY])
-    assert undecided(imported(f"vllm serve {QWEN} --num-gpu-blocks-override 9 --block-size $SIZE")) == [KEY]
+def test_vllms_pool_stays_in_vllms_own_units(imported, planned):
+    imported(f"vllm serve {QWEN} --block-size 32 --kv-cache-memory-bytes 8G --num-gpu-blocks-override 1000")
+    assert report().left_out == []
+    options = planned("backend.options", "serve.options")
+    assert options["backend.options"] == {"block-size": 32}
+    assert options["serve.options"].items() >= {"kv-cache-memory-bytes": "8G", "num-gpu-blocks-override": 1000}.items()
+    assert undecided(imported(f"vllm serve {QWEN} --block-size $SIZE")) == ["backend.options.block-size"]

@@ -15,8 +15,13 @@ from tests import servers, tiny
 from tests.importing.conftest import BUILD, CONVERT, QWEN, RUN, in_one_note, on_one_line, report, settings, undecided
 from tests.models.test_adapters import adapt
 from tests.problems import only_problem
+from tests.trtllm import family as family  # vLLM's CPU kernels need those heads of 32 too
+from tests.trtllm import llama as llama
 
 SERVE = f"vllm serve {QWEN}"
+# What every recipe from `vllm serve` has, where vLLM's defaults differ from ours.
+VLLM_OPTIONS = {"options": {"generation-config": "auto", "reasoning-parser": ""}}
+VLLM_RECIPE = {"model": "qwen3_8b", "limits": {"max_seq_len": "max"}, "backend": {"name": "vllm"}, "serve": VLLM_OPTIONS}
 ENGINE = (CONVERT.replace("./m", QWEN), BUILD)
 SMOKE = "python run.py --engine_dir engine --max_output_len 3 --stop_words END --input_text hi --max_input_length 9"
 
@@ -77,7 +82,7 @@ def test_one_runs_sampling_does_not_reach_anothers_prompt(imported):
 def test_the_recipe_is_for_the_command_that_runs(imported, script):
     commands = {"A": f"{SERVE} -tp 2", "B": "vllm serve a/b"}
     outcome = imported(re.sub(r"\b[AB]\b", lambda letter: commands[letter[0]], script))
-    assert yaml.safe_load(outcome.out) == {"model": "qwen3_8b", "parallel": {"tp": 2}}
+    assert yaml.safe_load(outcome.out) == VLLM_RECIPE | {"parallel": {"tp": 2}}
     assert not in_one_note(report().left_out, ["engine"])
     assert report().unknown == []
 
@@ -100,7 +105,7 @@ def test_a_fallback_is_named(imported):
 )
 def test_of_branches_that_only_a_run_decides_the_recipe_has_what_they_agree_on(imported, script):
     outcome = imported(script.format(a=f"{SERVE} --port 81 -tp 4", b=f"{SERVE} --port 81 -tp 2"))
-    assert yaml.safe_load(outcome.out) == {"model": "qwen3_8b", "serve": {"port": 81}}
+    assert yaml.safe_load(outcome.out) == VLLM_RECIPE | {"serve": VLLM_OPTIONS | {"port": 81}}
     assert undecided(outcome) == ["parallel.tp"]
     assert "parallel.tp (4 or 2)" in outcome.err
     assert not in_one_note(report().left_out, ["vllm serve"])
@@ -197,22 +202,25 @@ def test_a_file_of_variables_is_read(imported, script, before):
 def test_an_engines_adapter_is_merged_only_where_it_was_applied(imported, last, adapter, said):
     outcome = imported(CONVERT, f"{BUILD} --lora_dir a b", last)
     assert settings("model.adapter") == {"model.adapter": adapter}
+    ("flags", "adapter", "name", "modules", "said"),
+    [
+        ("--lora-modules support=./s --served-model-name support", "./s", "support", None, "merged"),
+        ("--served-model-name base --lora-modules support=./s", None, "base", ["support=./s"], "model.adapter=./s"),
+        ("""--lora-modules '{"name": "sql", "path": "./q"}'""", None, None, ["sql=./q"], "model.adapter=./q"),
+        ("--lora-modules a=./a b=./b --served-model-name b", None, "b", ["a=./a", "b=./b"], "model.adapter=./a"),
+        ("--lora-modules a=./a b=./b", None, None, ["a=./a", "b=./b"], "model.adapter=./b"),
+    ],
+)
+def test_vllms_adapter_is_served_under_its_name(imported, flags, adapter, name, modules, said):
+    outcome = imported(f"{SERVE} --enable-lora {flags}")
+    assert settings("model.adapter", "serve.model_name") == {"model.adapter": adapter, "serve.model_name": name}
+    options = settings("serve.options")["serve.options"]
+    assert options.get("lora-modules") == modules
+    assert options.get("enable-lora", False) == bool(modules)
     assert said in outcome.err
 
 
 @pytest.mark.parametrize(
-    ("flags", "adapter", "name", "said"),
-    [
-        ("--lora-modules support=./s --served-model-name support", "./s", "support", ""),
-        ("--served-model-name base --lora-modules support=./s", "./s", "support", "serve.model_name=base"),
-        ("""--lora-modules '{"name": "sql", "path": "./q"}'""", "./q", "sql", ""),
-        ("--lora-modules a=./a b=./b --served-model-name b", "./b", "b", "adapters a"),
-        ("--lora-modules a=./a b=./b", None, None, "model.adapter=./b serve.model_name=b"),
-    ],
-)
-def test_vllms_adapter_is_served_under_its_name(imported, flags, adapter, name, said):
-    outcome = imported(f"{SERVE} --enable-lora {flags}")
-    assert settings("model.adapter", "serve.model_name") == {"model.adapter": adapter, "serve.model_name": name}
     assert said in outcome.err
     assert not in_one_note(report().left_out, ["--lora-modules"])
     assert NO_COUNTERPART not in outcome.err
@@ -220,7 +228,7 @@ def test_vllms_adapter_is_served_under_its_name(imported, flags, adapter, name, 
 
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's advice
-def test_an_imported_server_answers_as_peft_does_with_the_models_penalty(imported, own_llama, tmp_path):
+def test_an_imported_server_answers_as_peft_does_with_the_models_penalty(imported, own_llama, standin_vllm, tmp_path):
     tuned = adapt(own_llama, tmp_path / "lora", target_modules="all-linear")
     tiny.edit_json(own_llama.path / "generation_config.json", repetition_penalty=1.5)
     imported(
@@ -228,8 +236,9 @@ def test_an_imported_server_answers_as_peft_does_with_the_models_penalty(importe
         """ --override-generation-config '{"temperature": 0, "max_new_tokens": 24}'"""
     )
     ids = list(range(5, 15))
-    with servers.serving("recipe=recipe.yaml", "launch.threads=1") as server:
-        answer = server.post("/v1/completions", model="support", prompt=ids, return_token_ids=True).json()
+    here = ("hardware=cpu", f"backend.command={standin_vllm}", "launch.threads=1")
+    with servers.serving("recipe=recipe.yaml", *here) as server:
+        answer = server.post("/v1/completions", model="support", prompt=ids, max_tokens=24, return_token_ids=True).json()
     expected = generated(tuned, ids, repetition_penalty=1.5)
     assert expected not in (generated(tuned, ids), generated(own_llama, ids, repetition_penalty=1.5))
     assert answer["choices"][0]["token_ids"] == expected

@@ -23,6 +23,7 @@ speculative-config: {{method: ngram, num_speculative_tokens: 3}}
 @pytest.mark.parametrize(
     ("script", "expected"),
     [
+        (VLLM, {"backend.name": "vllm", "limits.max_seq_len": 40960}),
         (f"{VLLM} -dp 2", {"parallel.dp": 2}),
         (f"{VLLM} --data-parallel-size=3", {"parallel.dp": 3}),
         (f"{VLLM} --no-enable-prefix-caching", {"prefix_reuse": False}),
@@ -33,9 +34,9 @@ speculative-config: {{method: ngram, num_speculative_tokens: 3}}
         (f"{VLLM} --max-model-len -1 --max-num-seqs 256", {"limits.max_seq_len": 40960}),
         (
             f"{VLLM} --kv-cache-dtype fp8_e4m3 --enable-prefix-caching",
-            {"dtype.kv_cache": "fp8", "backend.name": "trtllm_torch"},
+            {"dtype.kv_cache": "fp8", "backend.name": "vllm", "prefix_reuse": True},
         ),
-        (f"{VLLM} --kv-cache-dtype fp8 --spec-method ngram", {"dtype.kv_cache": "auto", "speculate.name": "ngram"}),
+        (f"{VLLM} --kv-cache-dtype fp8 --spec-method ngram", {"dtype.kv_cache": "fp8", "speculate.name": "ngram"}),
         (
             f"{VLLM} --speculative-config.method ngram -sc.num_speculative_tokens=4",
             {"speculate.name": "ngram", "speculate.max_guesses": 4},
@@ -126,9 +127,9 @@ def test_the_model_is_found(imported, script):
     [
         (VLLM, "differences", ("generation_config.json", "generation.temperature=1")),
         (f"{VLLM} --generation-config vllm", "differences", ("temperature 1", "generation.temperature=0")),
-        (VLLM, "differences", ("2,048", "limits.max_seq_len=max")),
+        (VLLM, "differences", ("1,024", "limits.max_batch_size")),
+        (TRTLLM, "differences", ("2,048", "limits.max_seq_len=max")),
         (f"{VLLM} --max-model-len auto", "differences", ("--max-model-len auto", "pipeline plan")),
-        (f"{VLLM} --quantization fp8", "unknown", ("--quantization fp8", "dtype=fp8")),
         (f"{VLLM} --speculative-config '{{method: ngram}}'", "unknown", ("--speculative-config", "JSON object")),
         (f"{VLLM} --override-generation-config $G", "unknown", ("--override-generation-config", "$G")),
         (f"{VLLM} --lora-modules support", "unknown", ("--lora-modules support", "NAME=PATH")),

@@ -54,16 +54,7 @@ def engine_flags(plan: Plan) -> Flags:
         flags |= STRUCTURED_OUTPUT_FLAGS
     if plan.speculation:
         flags["speculative-config"] = _NGRAM_SPECULATION | {"num_speculative_tokens": plan.speculation.max_guesses}
-    return _with_options(flags | _compilation_flags(plan), stated_flags(settings.backend.options))
-
-
-def _with_options(flags: Flags, options: Flags) -> Flags:
-    """Returns the flags with `backend.options`. An option that is a mapping keeps the other entries of its flag."""
-    merged = flags | options
-    for name, value in options.items():
-        if isinstance(value, dict) and isinstance(flags.get(name), dict):
-            merged[name] = flags[name] | value
-    return merged
+    return flags | _compilation_flags(plan) | stated_flags(settings.backend.options)
 
 
 def _compilation_flags(plan: Plan) -> Flags:

@@ -5,6 +5,7 @@
 
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,15 +16,17 @@ from pipeline.backends.published import uses_preset_shape
 from pipeline.backends.vllm.arguments import Flags, engine_flags
 from pipeline.backends.vllm.options import stated_flags
 from pipeline.backends.vllm.parsers import parser_flags
-from pipeline.config import Config
+from pipeline.config import Config, settings_of
+from pipeline.config.schema import Settings
+from pipeline.config.synonyms import VLLM_SERVER_OPTIONS
 from pipeline.errors import Problem, ProblemCollector
-from pipeline.guard.access import API_KEY_VARIABLE
 from pipeline.guard.settings import SETTINGS_FILE, GuardSettings
 from pipeline.models import tokenizer
+from pipeline.redaction import MASK
 from pipeline.spec.plan import Plan
 from pipeline.spec.work import Generation
 from pipeline.store.files import to_json
-from pipeline.text import MIB
+from pipeline.text import MIB, join_first
 
 GUARD_PACKAGE = "pipeline_guard"
 # vLLM's Rust frontend loads no middleware, and a key of vLLM's own would be asked for in addition to ours.
@@ -44,14 +47,8 @@ _SAMPLING_DEFAULTS = (
 _REQUEST_DEFAULTS = ("stop", "seed", "logit_bias", "skip_special_tokens")
 _FOLLOWED_SETTINGS = (
     *("host", "port", "allow_unauthenticated", "allowed_hosts"),
-    *("model_name", "max_queue", "max_body_mib", "drain_timeout_s"),
+    *("model_name", "max_queue", "max_body_mib", "drain_timeout_s", "options"),
 )
-_UNGUARDED_OPTIONS = {
-    "grpc": "serves gRPC, which checks no API key",
-    "grpc-port": "serves gRPC, which checks no API key",
-    "uds": "would replace serve.host and serve.port",
-    "api-key": f"would be stored with the settings, and the server takes its key from {API_KEY_VARIABLE}",
-}
 
 
 def check(plan: Plan, config: Config) -> list[str]:
@@ -62,9 +59,7 @@ def check(plan: Plan, config: Config) -> list[str]:
         problems.add(Problem("backend=vllm is served by vLLM's own server, not by Triton", [{"serve": "openai"}]))
     if uses_preset_shape(settings) and not plan.tokenizer_files:
         problems.add("A preset's shape has no tokenizer, so it cannot take or return text. Give model.tokenizer.")
-    for name in stated_flags(settings.backend.options).keys() & _UNGUARDED_OPTIONS.keys():
-        key = f"backend.options.{name}"
-        problems.add(Problem(_UNGUARDED_OPTIONS[name], advice="Drop it", key=key, subject=key))
+    problems.add(*_option_problems(config))
     problems.check()
 
     ignored_keys = ignored_serve_keys(config, *_FOLLOWED_SETTINGS)
@@ -73,7 +68,36 @@ def check(plan: Plan, config: Config) -> list[str]:
         notes.append(f"{config.cite('prompts.chat')} has no effect: vLLM applies the template by route.")
     if _leaves_sampling_to_vllm(config):
         notes.append("vLLM itself reads the sampling that is not set here from a generation_config.json.")
+    unplanned = [name for name, value in _server_options(settings).items() if value != ""]
+    if unplanned:
+        notes.append(f"No plan or run accounts for serve.options, which gives the server {join_first(unplanned)}.")
     return notes
+
+
+def _option_problems(config: Config) -> Iterator[Problem]:
+    """Yields a problem for each entry of `serve.options` that is not one of its flags, or that holds a secret."""
+    for name, value in _server_options(config.settings).items():
+        key = f"serve.options.{name}"
+        if name not in VLLM_SERVER_OPTIONS:
+            advice = f"Use its setting, or else backend.options. serve.options takes {', '.join(VLLM_SERVER_OPTIONS)}"
+            yield Problem("is not a flag of the server alone", advice=advice, key=key, subject=key)
+        elif MASK in str(value):  # composing masked it
+            yield Problem("holds a secret, and a command line is public", advice="Drop it", key=key, subject=key)
+
+
+def _server_options(settings: Settings) -> Flags:
+    return stated_flags(settings.serve.options)
+
+
+def deployed_engine_flags(plan: Plan) -> Flags:
+    """Returns the engine's flags with `serve.options`. An option that is a mapping keeps its flag's other entries."""
+    flags = engine_flags(plan)
+    for name, value in _server_options(settings_of(plan)).items():
+        if isinstance(value, dict) and isinstance(flags.get(name), dict):
+            flags[name] = flags[name] | value
+        else:
+            flags[name] = value
+    return flags
 
 
 def served_name(plan: Plan, config: Config) -> str:
@@ -100,16 +124,16 @@ def serving_flags(plan: Plan, config: Config) -> Flags:
     if plan.generation.json_schema:  # the run's answers followed the schema from their first token
         flags.pop("reasoning-parser", None)
 
-    flags |= engine_flags(plan)  # last, since these end with backend.options
+    flags |= deployed_engine_flags(plan)  # last, since these end with the user's options
     flags.pop("middleware", None)
     if flags.get("reasoning-parser") == "":
         del flags["reasoning-parser"]
     return flags
 
 
-def middleware_classes(config: Config) -> list[str]:
-    """Returns the values of --middleware: the guard, and then any in `backend.options`, each of which wraps it."""
-    stated = stated_flags(config.settings.backend.options).get("middleware") or []
+def middleware_classes(plan: Plan) -> list[str]:
+    """Returns the values of --middleware: the guard, and then the user's, each of which wraps those before it."""
+    stated = deployed_engine_flags(plan).get("middleware") or []
     if isinstance(stated, str):
         stated = [stated]
     return [_GUARD_CLASS, *stated]
@@ -129,8 +153,7 @@ def write_guard(plan: Plan, config: Config, folder: Path) -> None:
 def _guard_settings(plan: Plan, config: Config) -> GuardSettings:
     """Returns what the guard checks, and what it adds to requests."""
     serve = config.settings.serve
-    options = stated_flags(config.settings.backend.options)
-    has_several_names = options.keys() & {"served-model-name", "enable-lora"}
+    has_several_names = _server_options(config.settings).keys() & {"served-model-name", "enable-lora"}
     takes_any_name = not serve.model_name and not has_several_names
     schema = plan.generation.json_schema
     return GuardSettings(
@@ -149,7 +172,7 @@ def _guard_settings(plan: Plan, config: Config) -> GuardSettings:
 
 def _leaves_sampling_to_vllm(config: Config) -> bool:
     """Returns whether vLLM reads generation_config.json itself, as an imported command does, and no run fixed it."""
-    source = stated_flags(config.settings.backend.options).get("generation-config", "vllm")
+    source = _server_options(config.settings).get("generation-config", "vllm")
     return source != "vllm" and not config.is_recorded
 
 

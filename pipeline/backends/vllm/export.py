@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from pipeline.backends.exporter import ServerImage, StartScript, write_script
 from pipeline.backends.published import copy_local_model, local_model_folder, uses_preset_shape
 from pipeline.backends.vllm import deployment, server
-from pipeline.backends.vllm.arguments import Flags, command_words, engine_flags
+from pipeline.backends.vllm.arguments import Flags, command_words
 from pipeline.backends.vllm.nodes import Master, node_flags
 from pipeline.config import Config, settings_of
 from pipeline.guard.access import API_KEY_VARIABLE
@@ -69,7 +69,7 @@ fi
 def command(plan: Plan) -> str:
     """Returns the `vllm serve` command that a plan shows. An export adds the server's own flags to it."""
     model = plan.stages["build"].path or plan.source.name
-    return shlex.join(["vllm", "serve", model, *command_words(engine_flags(plan))])
+    return shlex.join(["vllm", "serve", model, *command_words(deployment.deployed_engine_flags(plan))])
 
 
 def image(plan: Plan) -> ServerImage:
@@ -80,7 +80,7 @@ def image(plan: Plan) -> ServerImage:
         user=_IMAGE_USER,
         cache_variables=("TRITON_CACHE_DIR", "VLLM_CACHE_ROOT"),
         pod_ip_variable="VLLM_HOST_IP",
-        uses_tls=deployment.uses_tls(engine_flags(plan)),
+        uses_tls=deployment.uses_tls(deployment.deployed_engine_flags(plan)),
     )
 
 
@@ -90,7 +90,7 @@ def write(plan: Plan, config: Config, folder: Path) -> StartScript:
     `plan.launch.ranks_per_host` decides the number of nodes.
     """
     serve = config.settings.serve
-    guard_class, *other_middleware = deployment.middleware_classes(config)
+    guard_class, *other_middleware = deployment.middleware_classes(plan)
     flags = _write_model(plan, folder) | {"host": serve.host, "port": serve.port, "middleware": guard_class}
     flags |= deployment.serving_flags(plan, config)
     flags |= _copy_option_files(flags, folder)
@@ -151,11 +151,16 @@ def _write_model(plan: Plan, folder: Path) -> Flags:
 
 
 def _copy_option_files(flags: Flags, folder: Path) -> Flags:
-    """Copies the local templates, plugins and adapters that the flags name. Returns those flags with the new paths."""
+    """Copies the local templates, plugins, draft and adapters that the flags name. Returns those flags, changed."""
     changed: Flags = {}
     for name in _COPIED_OPTIONS:
         if _is_local_path(flags.get(name)):
             changed[name] = _copy_into_export(Path(flags[name]), folder, name + Path(flags[name]).suffix)
+
+    speculation = flags.get("speculative-config")
+    if isinstance(speculation, dict) and _is_local_path(speculation.get("model")):
+        draft = _copy_into_export(Path(speculation["model"]), folder, "draft")
+        changed["speculative-config"] = speculation | {"model": draft}
 
     modules = flags.get("lora-modules")
     if isinstance(modules, list):
@@ -242,5 +247,5 @@ def _path_needs(flags: Flags, folder: Path) -> list[str]:
             continue
         is_outside = value.startswith(("./", "../")) and not (folder / value).exists()
         if value.startswith("/") or is_outside:
-            needs.append(f"{value}, which backend.options.{name} names and the export does not hold")
+            needs.append(f"{value}, which --{name} names and the export does not hold")
     return needs

@@ -27,7 +27,7 @@ class VllmProcess:
         deployment.write_guard(plan, config, guard_dir)
 
         flags = deployment.serving_flags(plan, config) | {"host": address.host, "port": address.port}
-        flags["middleware"] = deployment.middleware_classes(config)
+        flags["middleware"] = deployment.middleware_classes(plan)
         python_path = os.pathsep.join(filter(None, [str(guard_dir), os.environ.get("PYTHONPATH")]))
         env = deployment.GUARD_ENV | {"PYTHONPATH": python_path, API_KEY_VARIABLE: api_key or ""}
 

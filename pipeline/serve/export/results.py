@@ -124,7 +124,8 @@ def _find_local_paths(run: StoredRun, plan: Plan) -> list[str]:
     names += [plan.output_dir, plan.cache_dir, str(run.path), run.read_result(with_answers=False).run_dir]
     names += [build.source.name for build in plan.builds]
     names += str(plan.settings.get("backend.command", "")).split()
-    for option in (plan.settings.get("backend.options") or {}).values():
+    options = (plan.settings.get("backend.options") or {}) | (plan.settings.get("serve.options") or {})
+    for option in options.values():
         words = option if isinstance(option, list) else [option]
         names += [word.rpartition("=")[2] for word in words if isinstance(word, str)]  # an adapter is NAME=PATH
     tasks = plan.evaluation.tasks
