@@ -151,7 +151,7 @@ class LaunchSettings(Frozen, frozen=True):
     hostfile: Name | None = None  # For `hosts`: a file with one host a line, as `a`, `a:4` or `a slots=4`.
     ssh: Name = "ssh"  # For `hosts`: the program that runs a command on a host.
     forward: str | tuple[Name, ...] | None = None  # For `hosts`: more environment variables for the ranks, as `A,B`.
-    nodes: Auto | Positive = "auto"  # For `slurm`: the job's nodes; `auto` is as few as hold the ranks.
+    nodes: Auto | Positive = "auto"  # For `slurm` and vLLM's export: the nodes; `auto` is as few as hold the ranks.
     account: Name | None = None  # For `slurm`: the account that is charged.
     partition: Name | None = None  # For `slurm`: the partition to queue in.
     time: Name | None = None  # For `slurm`: the time limit, as `"1:30:00"`.

@@ -4,6 +4,7 @@ The recipe runs on backend=vllm. Where our default differs from vLLM's, the reci
 means the same as the command.
 """
 
+import math
 import re
 
 from pipeline.importing import programs
@@ -88,25 +89,23 @@ def _apply_model_names(step: ScriptStep, settings: SettingValues) -> None:
 
 
 def _apply_nodes(step: ScriptStep, settings: SettingValues) -> None:
-    """Sets hardware.count to the GPUs on each node, from which a plan or an export works out the nodes again."""
-    num_nodes = step.given.get(programs.NUM_NODES)
+    """Sets launch.nodes from --nnodes, or else from the number of replicas on a node."""
+    flag = step.given.get(programs.NUM_NODES)
     local_replicas = step.given.get(programs.LOCAL_REPLICAS)
-    flag = num_nodes or local_replicas
-    if not flag or (num_nodes and num_nodes.value == 1):
-        return
-    tp, pp, dp = (settings.get(f"parallel.{name}", 1) for name in ("tp", "pp", "dp"))
-    if not all(isinstance(count, int) for count in (flag.value, tp, pp, dp)):
-        settings["hardware.count"] = None
-    elif num_nodes:
-        settings["hardware.count"] = max(1, tp * pp * dp // flag.value)
-    elif flag.value < dp:
-        settings["hardware.count"] = tp * pp * flag.value
+    replicas = settings.get("parallel.dp", 1)
+    if flag:
+        num_nodes = flag.value
+    elif local_replicas:
+        flag = local_replicas
+        num_nodes = math.ceil(replicas / flag.value) if flag.value and isinstance(replicas, int) else None
     else:
         return
-    step.differences.append(
-        f"{flag} spans hosts, so the recipe has the GPUs of each as hardware.count. An export then has a "
-        "LeaderWorkerSet. For a run, add launch=hosts or launch=slurm."
-    )
+    if num_nodes != 1:
+        settings["launch.nodes"] = num_nodes
+        step.differences.append(
+            f"{flag} spans hosts. So does the recipe's export, which has a LeaderWorkerSet. "
+            "For a run, add launch=slurm, or launch=hosts with launch.hosts."
+        )
 
 
 def _apply_speculation(step: ScriptStep, settings: SettingValues) -> None:

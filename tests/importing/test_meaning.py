@@ -21,7 +21,12 @@ from tests.trtllm import llama as llama
 SERVE = f"vllm serve {QWEN}"
 # What every recipe from `vllm serve` has, where vLLM's defaults differ from ours.
 VLLM_OPTIONS = {"options": {"generation-config": "auto", "reasoning-parser": ""}}
-VLLM_RECIPE = {"model": "qwen3_8b", "limits": {"max_seq_len": "max"}, "backend": {"name": "vllm"}, "serve": VLLM_OPTIONS}
+VLLM_RECIPE = {
+    "model": "qwen3_8b",
+    "limits": {"max_seq_len": "max"},
+    "backend": {"name": "vllm"},
+    "serve": VLLM_OPTIONS,
+}
 ENGINE = (CONVERT.replace("./m", QWEN), BUILD)
 SMOKE = "python run.py --engine_dir engine --max_output_len 3 --stop_words END --input_text hi --max_input_length 9"
 
@@ -202,6 +207,10 @@ def test_a_file_of_variables_is_read(imported, script, before):
 def test_an_engines_adapter_is_merged_only_where_it_was_applied(imported, last, adapter, said):
     outcome = imported(CONVERT, f"{BUILD} --lora_dir a b", last)
     assert settings("model.adapter") == {"model.adapter": adapter}
+    assert said in outcome.err
+
+
+@pytest.mark.parametrize(
     ("flags", "adapter", "name", "modules", "said"),
     [
         ("--lora-modules support=./s --served-model-name support", "./s", "support", None, "merged"),
@@ -217,10 +226,6 @@ def test_vllms_adapter_is_served_under_its_name(imported, flags, adapter, name, 
     options = settings("serve.options")["serve.options"]
     assert options.get("lora-modules") == modules
     assert options.get("enable-lora", False) == bool(modules)
-    assert said in outcome.err
-
-
-@pytest.mark.parametrize(
     assert said in outcome.err
     assert not in_one_note(report().left_out, ["--lora-modules"])
     assert NO_COUNTERPART not in outcome.err
@@ -238,7 +243,9 @@ def test_an_imported_server_answers_as_peft_does_with_the_models_penalty(importe
     ids = list(range(5, 15))
     here = ("hardware=cpu", f"backend.command={standin_vllm}", "launch.threads=1")
     with servers.serving("recipe=recipe.yaml", *here) as server:
-        answer = server.post("/v1/completions", model="support", prompt=ids, max_tokens=24, return_token_ids=True).json()
+        answer = server.post(
+            "/v1/completions", model="support", prompt=ids, max_tokens=24, return_token_ids=True
+        ).json()
     expected = generated(tuned, ids, repetition_penalty=1.5)
     assert expected not in (generated(tuned, ids), generated(own_llama, ids, repetition_penalty=1.5))
     assert answer["choices"][0]["token_ids"] == expected

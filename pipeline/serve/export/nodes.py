@@ -7,35 +7,42 @@ from pipeline.errors import Refused
 from pipeline.planning.candidates import USUAL_GPUS_PER_HOST
 from pipeline.serve.target import ServeTarget
 from pipeline.spec.plan import Plan
-from pipeline.text import pluralize
 
-_COUNT_KEY = "hardware.count"
+_NODES_KEY = "launch.nodes"
 
 
 def with_node_size(plan: Plan, target: ServeTarget) -> Plan:
     """Returns the plan with the ranks of each node as `launch.ranks_per_host`.
 
-    Raises Refused if the backend cannot divide the ranks over such nodes.
+    Raises Refused if the backend cannot divide the ranks over `launch.nodes`.
     """
-    capacity = _node_capacity(plan, target)
+    config = target.config
     runner = get_backend(plan.engine.backend).runner
-    size = runner.ranks_per_host(plan.engine.model, plan.engine.parallel, plan.replicas, capacity)
-    if size is None:
-        sizes = runner.host_sizes(plan.engine.model, plan.engine.parallel, plan.replicas)
-        cause = f"gives nodes of {pluralize(capacity, 'GPU')}, over which this layout cannot be divided"
-        raise Refused(target.config.problem(_COUNT_KEY, cause, {_COUNT_KEY: min(sizes)}))
-    return replace(plan, launch=replace(plan.launch, ranks_per_host=size))
+    sizes = runner.host_sizes(plan.engine.model, plan.engine.parallel, plan.replicas)
+    num_nodes = config.settings.launch.nodes
+    if num_nodes == "auto":
+        capacity = _node_capacity(plan, target)
+        size = next((size for size in sizes if size <= capacity), min(sizes))
+    else:
+        size_by_count = {plan.total_ranks // size: size for size in sizes}
+        if num_nodes not in size_by_count:
+            fixes = [{_NODES_KEY: count} for count in size_by_count]
+            raise Refused(config.problem(_NODES_KEY, f"cannot share these {plan.total_ranks} ranks evenly", *fixes))
+        size = size_by_count[num_nodes]
+
+    # The planner notes that a local launch does not read the setting.
+    notes = tuple(note for note in plan.notes if not note.startswith(config.cite(_NODES_KEY)))
+    return replace(plan, launch=replace(plan.launch, ranks_per_host=size), notes=notes)
 
 
 def _node_capacity(plan: Plan, target: ServeTarget) -> int:
-    """Returns the most ranks for a node: `hardware.count`, or as many as in a run that spanned hosts, or as planned."""
-    count = target.config.settings.hardware.count
-    if count != "auto":
-        return count
-
+    """Returns the most ranks for a node: as many as on one of the run's hosts, or as planned, or the usual GPUs."""
+    planned = plan.launch.ranks_per_host
+    if target.config.stated("hardware.count") or target.config.settings.launch.name != "local":
+        return planned
     run_plan = target.run.read_plan() if target.run else None
     if run_plan and run_plan.launch.ranks_per_host < run_plan.total_ranks:
         return run_plan.launch.ranks_per_host
     if plan.device.is_gpu:
-        return min(plan.launch.ranks_per_host, max(USUAL_GPUS_PER_HOST, run_plan.total_ranks if run_plan else 0))
-    return plan.launch.ranks_per_host
+        return max(USUAL_GPUS_PER_HOST, run_plan.total_ranks if run_plan else 0)
+    return planned

@@ -14,6 +14,7 @@ from pipeline.models import tokenizer
 from tests import containers, tiny
 from tests.backends.vllm.handover import KEY, config_of, export, files_with, script_words, started_export
 from tests.models.test_adapters import adapt
+from tests.problems import only_problem
 from tests.vllm import vllm_run
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::UserWarning")]  # PEFT's advice
@@ -56,7 +57,7 @@ def test_one_node_and_several_get_valid_manifests_and_their_flags(cli, llama):
     assert manifest.secrets["PIPELINE_API_KEY"]["optional"] is False
     assert documents(single)["NetworkPolicy"]["spec"]["ingress"][0] == {"ports": [{"port": 9000}]}
 
-    spread, _ = export(cli, *on_gpus(llama, "parallel.tp=2", "parallel.pp=2", "hardware.count=2"), to="spread")
+    spread, _ = export(cli, *on_gpus(llama, "parallel.tp=2", "parallel.pp=2", "launch.nodes=2"), to="spread")
     found = documents(spread)
     group = found["LeaderWorkerSet"]["spec"]["leaderWorkerTemplate"]
     (leader,) = group["leaderTemplate"]["spec"]["containers"]
@@ -83,6 +84,11 @@ def test_one_node_and_several_get_valid_manifests_and_their_flags(cli, llama):
     ]
     (spread / "kubernetes.yaml").write_text(yaml.safe_dump_all([*templates, found["Service"], found["NetworkPolicy"]]))
     containers.lint(single, spread)
+
+
+def test_nodes_that_cannot_share_the_ranks_are_refused(refused, llama):
+    problems = refused("export", *on_gpus(llama, "parallel.tp=2", "launch.nodes=3"))
+    only_problem(problems, key="launch.nodes", fixes=[{"launch.nodes": 1}, {"launch.nodes": 2}])
 
 
 def test_the_script_and_the_container_need_a_key_off_loopback(cli, llama):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import requests
+import transformers
 
 from tests import servers, tiny
 from tests.backends.vllm.handover import AUTHORIZED, KEY, files_with
@@ -15,22 +16,24 @@ from tests.vllm import vllm_run
 QUESTION = [{"role": "user", "content": "Hello there"}]
 
 
-def test_a_plain_client_gets_what_the_run_got_and_only_with_the_key(cli, any_vllm, own_llama):
+def test_a_plain_client_gets_the_settings_and_only_with_the_key(any_vllm, own_llama):
     tiny.save_tokenizer(own_llama.path, chat_template=tiny.TEMPLATE)
-    Path("one.json").write_text(json.dumps([QUESTION[0]["content"]]))
-    settings = ("prompts.file=one.json", "prompts.system=Be brief.", "generation.repetition_penalty=1.6")
-    (row,) = cli("run", *vllm_run(own_llama, any_vllm), *settings).rows
+    chat = [{"role": "system", "content": "Be brief."}, *QUESTION]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(own_llama.path)
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+    engine = (own_llama.override, "backend=vllm", "hardware=cpu", f"backend.command={any_vllm}", "dtype=fp32")
+    settings = ("prompts.system=Be brief.", "generation.repetition_penalty=1.6", "limits.max_seq_len=128")
 
-    with servers.serving("outputs/latest", env=os.environ | {"PIPELINE_API_KEY": KEY}) as server:
-        body = {"model": "any", "messages": QUESTION, "max_tokens": len(row["token_ids"]), "return_token_ids": True}
+    with servers.serving(*engine, *settings, env=os.environ | {"PIPELINE_API_KEY": KEY}) as server:
+        body = {"model": "any", "messages": QUESTION, "max_tokens": 8, "return_token_ids": True}
         answer = server.post("/v1/chat/completions", AUTHORIZED, **body).json()
-        assert answer["choices"][0]["token_ids"] == row["token_ids"]
-        assert answer["usage"]["prompt_tokens"] == len(row["prompt_token_ids"])
+        assert answer["choices"][0]["token_ids"] == list(own_llama.generate(prompt, 8, repetition_penalty=1.6))
+        assert answer["usage"]["prompt_tokens"] == len(prompt)
         assert server.where["model"] == own_llama.path.name
         assert server.post("/invocations", **body).status_code == 401
         assert not [process for process in server.family if KEY in " ".join(process.cmdline())]
 
-        body = {"prompt": "Hi", "max_tokens": 30, "ignore_eos": True, "stream": True}
+        body = {"prompt": "Hi", "max_tokens": 100, "ignore_eos": True, "stream": True}
         url = f"{server.root}/v1/completions"
         with requests.post(url, json=body, headers=AUTHORIZED, stream=True, timeout=120) as stream:
             server.driver.terminate()

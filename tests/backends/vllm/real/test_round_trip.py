@@ -21,7 +21,7 @@ COMMANDS = [
     "--served-model-name chat chat-v2 --enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser qwen3",
     "--kv-cache-dtype fp8 --quantization fp8 --load-format dummy --trust-remote-code",
     "--kv-cache-dtype fp8_e5m2 --load-format runai_streamer --kv-cache-memory-bytes 8G -O3",
-    """--speculative-config '{"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 3, "prompt_lookup_min": 1}'""",
+    """--speculative-config '{"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_max": 3}'""",
     """-sc '{"method": "eagle3", "model": "a/head", "num_speculative_tokens": 2, "draft_tensor_parallel_size": 1}'""",
     """--speculative-config '{"method": "draft_model", "model": "DRAFT", "num_speculative_tokens": 2}'""",
     "--speculative-config.method mtp --speculative-config.num_speculative_tokens 1",
@@ -105,6 +105,8 @@ def differences(original, exported):
         original["dtype"] = "float16"
     if original.get("speculative_config", {}).get("method") == "draft_model":
         original["speculative_config"]["model"] = "./files/draft"
+    if original.get("speculative_config", {}).get("method") == "ngram":  # as SpeculativeConfig fills it in
+        original["speculative_config"]["prompt_lookup_min"] = original["speculative_config"]["prompt_lookup_max"]
     names = original.keys() | (exported.keys() - ADDED)
     return {
         name: (original.get(name), exported.get(name)) for name in names if original.get(name) != exported.get(name)
