@@ -5,7 +5,6 @@ means the same as the command.
 """
 
 import math
-import re
 
 from pipeline.importing import programs
 from pipeline.importing.adapters import apply_vllm_adapters
@@ -18,9 +17,7 @@ _MAX_SEQ_LEN = "limits.max_seq_len"
 _MAX_BATCH_SIZE = "limits.max_batch_size"
 
 _DEFAULT_NGRAM_LENGTH = 5
-_SPECULATION_METHODS = {"ngram": "ngram", "[ngram]": "ngram", "draft_model": "draft"}
-# Given no method, vLLM tells a draft head from a whole draft model by its checkpoint. We have only the name.
-_DRAFT_HEAD_NAME = re.compile(r"eagle|medusa|mtp|dflash|speculator|accelerator", re.IGNORECASE)
+_NGRAM_NAMES = ("ngram", "[ngram]")
 
 
 def apply_vllm_rules(step: ScriptStep, settings: SettingValues) -> None:
@@ -109,33 +106,18 @@ def _apply_nodes(step: ScriptStep, settings: SettingValues) -> None:
 
 
 def _apply_speculation(step: ScriptStep, settings: SettingValues) -> None:
-    """Sets n-gram or draft-model speculation. Any other method goes into the option `speculative-config`."""
+    """Sets n-gram speculation. Any other method goes into the option `speculative-config`."""
     method = step.given.get(programs.SPECULATION_METHOD)
     draft_model = step.given.get("speculate.model")
     flag = method or draft_model
     if not flag:
         step.drop_setting(settings, "speculate.max_guesses", "No flag names a speculation method or a draft model.")
-        return
-
-    if flag.value is None:
-        name = None
-    elif flag.value in _SPECULATION_METHODS:
-        name = _SPECULATION_METHODS[flag.value]
-    elif not method and not _DRAFT_HEAD_NAME.search(flag.value):
-        name = "draft"
-    else:
-        _carry_speculation(step, settings)
-        return
-
-    if name == "ngram":
+    elif flag.value in _NGRAM_NAMES:
+        settings["speculate.name"] = "ngram"
         settings.pop("speculate.model", None)
         _state_ngram_lengths(settings)
-    elif name == "draft" and settings.get("speculate.model") is None:
-        name = None
-        settings["speculate.model"] = None
-        if not draft_model:
-            step.unknown.append(f"{flag} names no draft model.")
-    settings["speculate.name"] = name
+    else:
+        _carry_speculation(step, settings)
 
 
 def _state_ngram_lengths(settings: SettingValues) -> None:

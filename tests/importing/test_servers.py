@@ -20,6 +20,12 @@ speculative-config: {{method: ngram, num_speculative_tokens: 3}}
 """
 
 
+def speculating(**config):
+    """Returns the settings of a recipe that leaves this speculation to vLLM."""
+    options = {"generation-config": "auto", "reasoning-parser": "", "speculative-config": config}
+    return {"speculate.name": "off", "speculate.model": None, "serve.options": options}
+
+
 @pytest.mark.parametrize(
     ("script", "expected"),
     [
@@ -87,9 +93,9 @@ def test_a_flag_reaches_the_plan(imported, planned, script, expected):
         ("trtllm-serve a/b --hf_revision v2", {"model.revision": "v2"}),
         (
             """vllm serve a/b --speculative-config '{"model": "a/small", "num_speculative_tokens": 5}'""",
-            {"speculate.name": "draft", "speculate.model": "a/small", "speculate.max_guesses": 5},
+            speculating(model="a/small", num_speculative_tokens=5),
         ),
-        ("vllm serve a/b --speculative-config.model a/EAGLE-b", {"speculate.name": "off", "speculate.model": None}),
+        ("vllm serve a/b --speculative-config.model a/EAGLE-b", speculating(model="a/EAGLE-b")),
         ("vllm serve a/b --speculative-model '[ngram]'", {"speculate.name": "ngram", "speculate.model": None}),
     ],
 )
@@ -143,7 +149,7 @@ def test_what_differs_or_cannot_be_decided_is_said(imported, script, kind, facts
 
 def test_a_draft_model_plans(imported, planned, llama, own_llama):
     imported(f"vllm serve {llama.path} --spec-model {own_llama.path} --spec-tokens 3")
-    expected = {"speculate.name": "draft", "speculate.model": str(own_llama.path), "speculate.max_guesses": 3}
+    expected = speculating(model=str(own_llama.path), num_speculative_tokens=3)
     assert planned(*expected) == expected
 
 

@@ -1,6 +1,5 @@
 """A published model goes through run, evaluate, export, the exported command and `verify`, on a real vLLM."""
 
-import json
 import re
 from pathlib import Path
 
@@ -42,7 +41,7 @@ def test_smollm2_is_deployed_as_it_was_evaluated(cli, real_vllm, monkeypatch):
         assert server.post("/invocations", AUTHORIZED, prompt="Hi", max_tokens=1).json()["choices"]
 
         monkeypatch.setenv("PIPELINE_API_KEY", KEY)
-        print(json.loads(cli("verify", folder, server.where["url"], "--json").out))
+        print(cli("verify", folder, server.where["url"]).out)
     assert files_with(KEY, Path.cwd()) == []
 
 
