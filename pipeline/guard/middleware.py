@@ -65,7 +65,7 @@ class Guard:
 
         # The connection's own address counts, since a flag can move the server from the host in the settings.
         settings = self._settings
-        address, port = scope.get("server") or (None, None)
+        address, port = scope.get("server") or ("", None)
         if port is not None and not is_loopback(address):
             if not settings.allow_unauthenticated:
                 message = f"This server answers only on loopback, since it was started without {API_KEY_VARIABLE}."

@@ -47,6 +47,12 @@ def read_flags(step: ScriptStep, flags: Sequence[Flag], file_flags: Sequence[Fla
 
 def _read_vllm_flags(step: ScriptStep, flags: Sequence[Flag], file_flags: Sequence[Flag]) -> None:
     """Records the flags of `vllm serve` in the step. One that has no setting is recorded as a backend option."""
+    turned_off = [flag.spelling.removesuffix(":") for flag in file_flags if flag.data is False]
+    if turned_off:
+        step.differences.append(
+            f"The config file of {step} has false for {', '.join(turned_off)}, and so does the recipe. "
+            "`vllm serve` skips such an entry, so a switch that is on by default stayed on."
+        )
     flags = [with_long_name(flag) for flag in flags]
     replaced = {flag.root for flag in flags}  # a flag replaces the file's whole JSON object, not only one entry
     flags = [*(with_long_name(flag) for flag in file_flags if flag.name not in replaced), *flags]

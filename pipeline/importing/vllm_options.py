@@ -65,7 +65,7 @@ def with_long_name(flag: Flag) -> Flag:
     level = _OPTIMIZATION_LEVEL.fullmatch(flag.name)
     if level:
         return replace(flag, spelling="-O", name=_LONG_NAMES["O"], values=[level[1]])
-    if flag.name.startswith("no_") and not flag.values:
+    if flag.name.startswith("no_") and (not flag.values or flag.data is True):
         return replace(flag, name=flag.name.removeprefix("no_"), values=["false"], data=False)
     return replace(flag, name=flag.name.replace(flag.root, _LONG_NAMES.get(flag.root, flag.root), 1))
 

@@ -195,11 +195,14 @@ def _copy_into_export(source: Path, folder: Path, name: str) -> str:
 def _config_text(flags: Flags) -> str:
     """Returns the text of the --config file.
 
-    vLLM passes null, and a mapping inside a list, through Python's `str`, which its own parser cannot read.
+    `vllm serve` skips an entry that is false, so `no-NAME: true` turns a switch off. It passes null, and a mapping
+    inside a list, through Python's `str`, which its own parser cannot read.
     """
-    config = {}
+    config: Flags = {}
     for name, value in flags.items():
-        if isinstance(value, list):
+        if value is False:
+            config[f"no-{name}"] = True
+        elif isinstance(value, list):
             config[name] = [json.dumps(item) if isinstance(item, dict) else item for item in value]
         elif value is not None:
             config[name] = value

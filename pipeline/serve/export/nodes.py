@@ -4,8 +4,8 @@ from msgspec.structs import replace
 
 from pipeline.backends import get_backend
 from pipeline.errors import Refused
-from pipeline.planning.candidates import USUAL_GPUS_PER_HOST
 from pipeline.serve.target import ServeTarget
+from pipeline.spec.hardware import USUAL_GPUS_PER_HOST
 from pipeline.spec.plan import Plan
 
 _NODES_KEY = "launch.nodes"

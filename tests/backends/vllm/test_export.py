@@ -126,9 +126,12 @@ def test_a_built_folder_and_the_files_of_options_travel(cli, own_llama, tmp_path
 
 def test_each_serve_setting_is_followed_noted_or_refused(cli, refused, llama):
     words = ("serve.max_queue=5", "limits.max_batch_size=3", "serve.drain_timeout_s=7.5", "serve.max_body_mib=1")
-    outcome = cli("export", *on_gpus(llama, *words, "serve.client_timeout_s=9", "serve.export_dir=made"))
+    outcome = cli(
+        "export", *on_gpus(llama, *words, "prefix_reuse=false", "serve.client_timeout_s=9", "serve.export_dir=made")
+    )
     config = config_of(Path("made"))
     assert (config["max-num-queued-reqs"], config["shutdown-timeout"]) == (8, 8)
+    assert config["no-enable-prefix-caching"] is True  # vLLM skips an entry that is false
     assert "max_new_tokens" not in config["override-generation-config"]
     assert json.loads(Path("made/guard.json").read_text())["max_body_bytes"] == 2**20
     assert "serve.client_timeout_s=9" in outcome.out + outcome.err

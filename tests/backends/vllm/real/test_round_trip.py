@@ -40,7 +40,7 @@ COMMANDS = [
 CONFIG = """
 tensor-parallel-size: 2
 max-num-seqs: 9
-enable-chunked-prefill: false
+no-enable-chunked-prefill: true
 disable-log-stats: false
 compilation-config: {cudagraph_capture_sizes: [1, 2]}
 served-model-name: [one, two]
