@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from pipeline.backends.exporter import ServerImage, StartScript, write_script
 from pipeline.backends.published import copy_local_model, local_model_folder, uses_preset_shape
 from pipeline.backends.vllm import deployment, server
-from pipeline.backends.vllm.arguments import Flags, command_words
+from pipeline.backends.vllm.arguments import Flags, command_words, engine_flags
 from pipeline.backends.vllm.nodes import Master, node_flags
 from pipeline.config import Config, settings_of
 from pipeline.guard.access import API_KEY_VARIABLE
@@ -224,10 +224,13 @@ def _nodes_script(plan: Plan) -> str:
     if num_nodes == 1:
         return ""
     master = Master('"$MASTER_ADDR"')
+    worker_flags = node_flags(plan, num_nodes, '"$NODE_RANK"', master)
+    if "api-server-count" in engine_flags(plan):  # a headless node refuses any other number
+        worker_flags["api-server-count"] = 0
     return _NODES.format(
         num_nodes=num_nodes,
         leader=" ".join(command_words(node_flags(plan, num_nodes, 0, master))),
-        worker=" ".join(command_words(node_flags(plan, num_nodes, '"$NODE_RANK"', master))),
+        worker=" ".join(command_words(worker_flags)),
     )
 
 
