@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from pipeline.backends.vllm import reserved_flags
 from pipeline.importing.left_out import NO_COUNTERPART
 from tests.importing.conftest import QWEN, in_one_note, on_one_line, report, settings, steps_of, undecided
 
@@ -246,3 +247,29 @@ def test_no_secret_in_a_servers_flags_is_printed(imported, flags):
     for model in ("a/b", ""):
         outcome = imported(f"vllm serve {model} {flags}")
         assert "SECRET" not in outcome.out + outcome.err
+
+
+@pytest.mark.long
+def test_no_flag_becomes_a_backend_option_that_a_plan_refuses():
+    flags = [f"--{name}" for name in (*reserved_flags.SETTING_BY_FLAG, *reserved_flags.REASON_BY_FLAG)]
+    for flag in [*flags, *(f"-{name}" for name in reserved_flags.SHORT_FLAGS)]:
+        (step,) = steps_of(f"{VLLM} {flag} 2")
+        options = [key.removeprefix("backend.options.") for key in step.given if key.startswith("backend.options.")]
+        assert not any(map(reserved_flags.reserved_flag, options)), flag
+
+
+def test_a_flag_with_no_setting_keeps_its_value(imported):
+    imported(
+        f"{VLLM} --seed 3 -O2 --no-async-scheduling -cc.pass_config.fuse_act_quant false --max-num-batched-tokens 8k "
+        """--cudagraph-capture-sizes 1 2 --allowed-origins '["*"]' --limit-mm-per-prompt '{"image": 0}'"""
+    )
+    assert settings("backend.options")["backend.options"] == {
+        "seed": 3,
+        "optimization-level": 2,
+        "async-scheduling": False,
+        "compilation-config": {"pass_config": {"fuse_act_quant": False}},
+        "max-num-batched-tokens": "8k",
+        "cudagraph-capture-sizes": ["1", "2"],
+        "allowed-origins": '["*"]',
+        "limit-mm-per-prompt": {"image": 0},
+    }
