@@ -169,6 +169,8 @@ def _describe_checkpoint(manifest: Manifest) -> str:
 def _describe_engine(manifest: Manifest) -> str:
     """Returns an engine's model, layout, precision, backend and limits."""
     engine = decode_inputs(manifest, EngineSpec)
+    if engine.folder:
+        return " · ".join([short_path(manifest.source.name), engine.precision, f"{engine.backend}, for any layout"])
     phrases = [
         short_path(manifest.source.name),
         f"tp {engine.parallel.tp} × pp {engine.parallel.pp}",

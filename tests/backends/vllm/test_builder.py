@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save_file
 import pipeline
 from pipeline.evaluation.reference.rounding import round_weights
 from pipeline.models import folder_tensors
+from pipeline.models.folder import Folder
 from pipeline.serve.target import resolve_target
 from tests import tiny, tiny_others
 from tests.models.test_adapters import IDS, adapt
@@ -208,7 +209,9 @@ def test_the_folder_is_cached_inspected_given_and_pruned(even, cli, build, refus
     base = even("qwen3")
     folder = build(base.override, "dtype=int4")
     assert cli("build", *VLLM, base.override, "dtype=int4", "parallel.tp=2").statuses[:2] == ["skipped", "cached"]
-    assert "int4" in cli("inspect", folder).out
+    for shown in (cli("inspect", folder).out, cli("cache", "list").out):
+        assert "int4" in shown
+        assert "batch" not in shown
 
     settings = ["hardware=h100", "parallel.tp=2", "limits.max_seq_len=300", VLLM[1]]
     given = pipeline.plan([f"engine={folder}", *settings])
@@ -332,3 +335,9 @@ def test_a_server_of_the_run_has_its_folder_layout_and_limits(even, cli, tmp_pat
     plan = resolve_target(str(record), ["serve.skip_gate=true"], (), ["serve"]).make_plan("build")
     assert (plan.stages["build"].path, plan.world_size, plan.engine.limits.max_seq_len) == (built["path"], 2, 300)
     assert not [note for note in plan.notes if "dtype.group_size" in note]
+
+
+def test_headers_decide_before_a_download(even, build, refused, monkeypatch):
+    monkeypatch.setattr(Folder, "is_local", lambda _, file: not file.endswith(".safetensors"))
+    assert build(even("qwen2_moe").override, "dtype=fp8").is_dir()
+    only_problem(refused("build", *VLLM, even("starcoder2").override, "dtype=fp8"), key="dtype.weights")
