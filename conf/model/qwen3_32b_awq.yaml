@@ -17,3 +17,4 @@ shape:
     quant_method: awq
     bits: 4
     group_size: 128
+    zero_point: true

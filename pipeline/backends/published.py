@@ -77,11 +77,17 @@ def local_model_folder(plan: Plan, scratch: Path) -> Path:
 
 def preset_config(plan: Plan) -> dict[str, Any]:
     """Returns the contents of a config.json for a model that is only a preset's `model.shape`."""
-    config = {}
-    family = FAMILIES.get(plan.engine.model.family)
-    if family:
-        config["architectures"] = family.ARCHITECTURES[:1]
-    return config | (settings_of(plan).model.shape or {})
+    shape = settings_of(plan).model.shape or {}
+    model_type = plan.engine.model.family
+    if model_type not in FAMILIES:
+        return dict(shape)
+
+    # One family may cover several types, as Qwen2's does Qwen3, and an engine picks its code by the class's name.
+    names = FAMILIES[model_type].ARCHITECTURES
+    stem = model_type.removesuffix("_text").replace("_", "")
+    suffix = "forconditionalgeneration" if "text_config" in shape else "forcausallm"
+    name = next((name for name in names if name.lower() == stem + suffix), names[0])
+    return {"architectures": [name]} | shape
 
 
 def copy_local_model(source: Path, folder: Path) -> None:

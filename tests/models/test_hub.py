@@ -19,6 +19,7 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path = urlsplit(self.path).path
         self.server.asked.append(path)
+        self.server.ranges[path] = self.headers["Range"]
         listing = path.startswith("/api/models/")
         _, name, *rest = path.removeprefix("/api/models").strip("/").split("/") + [""] * 2
         revision = rest[1] or "main"
@@ -57,6 +58,7 @@ def hub(llama, tmp_path):
     server.files = {path.name: path.read_bytes() for path in llama.path.iterdir()}
     server.files |= {"pytorch_model.bin": b"unwanted", "README.md": b"unwanted"}
     server.asked = []
+    server.ranges = {}
     server.env = os.environ | {
         "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
         "HF_HUB_OFFLINE": "0",
@@ -90,6 +92,21 @@ def test_only_the_needed_files_are_fetched_and_then_no_network_is(hub):
     offline = hub.env | {"HF_HUB_OFFLINE": "1", "XDG_CACHE_HOME": os.devnull}
     assert command("convert", "model=org/tiny", env=offline).statuses[0] == "cached"
     assert "model.weights changed" in command("plan", "model=org/tiny", "model.revision=v1", env=hub.env).out
+
+
+@pytest.mark.long
+def test_another_architecture_is_sized_from_a_ranged_read_that_is_remembered(hub, llama):
+    config = json.loads(hub.files["config.json"]) | {"model_type": "new", "architectures": ["NewForCausalLM"]}
+    hub.files["config.json"] = json.dumps(config).encode()
+    words = ["plan", "model=org/tiny", "backend=vllm", "hardware=h100", "--json"]
+    sizes = json.loads(command(*words, env=hub.env).out)["sizes"]
+    assert (sizes["parameters"], sizes["is_guess"]) == (llama.model.num_parameters(), False)
+    assert hub.ranges[f"/org/tiny/resolve/{COMMITS['main']}/model.safetensors"].startswith("bytes=0-")
+    assert not list(Path(hub.env["HF_HOME"]).rglob("*.safetensors"))
+
+    hub.asked.clear()
+    assert json.loads(command(*words, env=hub.env).out)["sizes"] == sizes
+    assert hub.asked == []
 
 
 @pytest.mark.parametrize(

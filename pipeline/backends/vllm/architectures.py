@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pipeline.backends.published import uses_preset_shape
+from pipeline.backends.published import has_folder
 from pipeline.backends.rules import add_release_problem
 from pipeline.backends.vllm.installation import Installation, find_installation, stored_release
 from pipeline.backends.vllm.options import LIBRARY, VllmOptions, stated_flags
@@ -12,7 +12,7 @@ from pipeline.errors import Fix, Problem, Refused
 from pipeline.models.families import FAMILIES
 from pipeline.models.folder import Folder
 from pipeline.models.hub import open_folder
-from pipeline.spec.artifacts import UNAVAILABLE_WEIGHTS, EngineSpec
+from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.plan import Findings
 
 # vLLM serves these for embeddings or scores, and then has no route that generates.
@@ -69,7 +69,7 @@ def check_architecture(config: Config, engine: EngineSpec, findings: Findings) -
 def check_published_files(config: Config, engine: EngineSpec, findings: Findings) -> None:
     """Adds findings if config.json names no architecture, or if vLLM needs code of the model's that is not trusted."""
     settings = config.settings
-    if settings.engine or engine.checkpoint.weights == UNAVAILABLE_WEIGHTS or uses_preset_shape(settings):
+    if settings.engine or not has_folder(engine, settings):
         return
     folder = open_folder(str(settings.model.source), settings.model.revision)
     published = folder.json("config.json")

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from pipeline.backends.published import uses_preset_shape
 from pipeline.backends.vllm.kv_cache import kv_cache_bytes
 from pipeline.backends.vllm.options import stated_flags
 from pipeline.config import settings_of
@@ -44,6 +45,8 @@ def engine_flags(plan: Plan) -> Flags:
         flags["kv-cache-dtype"] = "fp8"
     if engine.checkpoint.weights == RANDOM_WEIGHTS:
         flags["load-format"] = "dummy"
+    if uses_preset_shape(settings) and "text_config" in (settings.model.shape or {}):
+        flags["language-model-only"] = True  # a shape has no image processor to load
     if settings.model.trust_remote_code:
         flags["trust-remote-code"] = True
     if settings.prefix_reuse != "auto":  # vLLM's default is on, for the architectures where it is sound

@@ -38,7 +38,8 @@ def with_attention(layer: LayerSizes, config: DecoderConfig, index: int, tensors
     width = _channels(config, own, OUTPUTS) or config.num_heads * config.head_size
     layer = replace(layer, attention_width=width, extra_kv_values=indexer_values)
     if config.latent_size:
-        return replace(layer, kv_values=config.latent_size, kv_split="replicated")
+        blocks = sum(tensor.leaf == "kv_b_proj" and tensor.is_matrix for tensor in own)  # LongCat has two in a layer
+        return replace(layer, kv_values=max(1, blocks) * config.latent_size, kv_split="replicated")
     if index >= config.num_layers - config.count("num_kv_shared_layers"):  # it reads an earlier layer's cache
         return layer
 

@@ -21,7 +21,7 @@ _CLASS_NAMES_BY_TYPE = (
 
 def build(config_json: str, connection: object = None) -> MetaModel:
     """Returns the tensors of the config's model, or else of its language model, or else an empty MetaModel."""
-    whole = json.loads(config_json)
+    whole = json.loads(config_json, object_hook=_decode_float)
     for config in (whole, whole.get("text_config") or {}):
         model_class = _model_class(config, is_nested=config is not whole)
         if model_class is None:
@@ -34,6 +34,11 @@ def build(config_json: str, connection: object = None) -> MetaModel:
         text_config = json.dumps(parsed.get_text_config().to_dict(), default=str)
         return MetaModel(tuple(tensors), text_config, is_text_only=config is not whole)
     return MetaModel()
+
+
+def _decode_float(fields: dict[str, Any]) -> Any:
+    """Returns the float that transformers 5 saves as {"__float__": "Infinity"}, or any other object unchanged."""
+    return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
 
 
 def _model_class(config: dict[str, Any], *, is_nested: bool) -> Any:

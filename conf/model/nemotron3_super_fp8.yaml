@@ -1,0 +1,51 @@
+# Nemotron 3 Super 120B-A12B, as published in FP8. Most layers are Mamba or experts.
+source: nvidia/NVIDIA-Nemotron-3-Super-120B-A12B-FP8
+shape:
+  architectures: [NemotronHForCausalLM]
+  model_type: nemotron_h
+  vocab_size: 131072
+  hidden_size: 4096
+  intermediate_size: 2688
+  num_hidden_layers: 88
+  num_attention_heads: 32
+  num_key_value_heads: 2
+  head_dim: 128
+  max_position_embeddings: 262144
+  chunk_size: 128
+  conv_kernel: 4
+  dtype: bfloat16
+  expand: 2
+  hybrid_override_pattern: MEMEMEM*EMEMEMEM*EMEMEMEM*EMEMEMEMEM*EMEMEMEMEM*EMEMEMEMEM*EMEMEMEMEM*EMEMEMEM*EMEMEMEME
+  layer_norm_epsilon: 1.0e-05
+  mamba_head_dim: 64
+  mamba_hidden_act: silu
+  mamba_num_heads: 128
+  mamba_proj_bias: false
+  mamba_ssm_cache_dtype: float32
+  mlp_hidden_act: relu2
+  moe_intermediate_size: 2688
+  moe_latent_size: 1024
+  moe_shared_expert_intermediate_size: 5376
+  n_group: 1
+  n_groups: 8
+  n_routed_experts: 512
+  n_shared_experts: 1
+  norm_eps: 1.0e-05
+  norm_topk_prob: true
+  num_experts_per_tok: 22
+  partial_rotary_factor: 1.0
+  residual_in_fp32: false
+  rope_theta: 10000
+  routed_scaling_factor: 5.0
+  ssm_state_size: 128
+  tie_word_embeddings: false
+  topk_group: 1
+  use_bias: false
+  use_conv_bias: true
+  quantization_config:
+    quant_method: modelopt
+    quant_algo: FP8
+    kv_cache_scheme:
+      type: float
+      num_bits: 8
+    ignore: [lm_head]
