@@ -18,7 +18,7 @@ from pipeline.serve.export.container import (
     write_packages,
     write_server_dockerfile,
 )
-from pipeline.serve.export.kubernetes import downloads_on_start, plan_pod, write_kubernetes_manifest
+from pipeline.serve.export.kubernetes import plan_pod, write_kubernetes_manifest
 from pipeline.serve.export.launch import (
     LAUNCH_SCRIPT,
     check_launch_script,
@@ -183,9 +183,10 @@ def _write_export(folder: Path, plan: Plan, target: ServeTarget) -> ExportManife
     settings = target.config.settings.serve
     server = backend_server(plan.engine)
     image: str | None
+    notes: list[str] = []
     if server:
         script = server.write(plan, target.config, folder)
-        image, notes = _write_server_container_files(folder, plan, container_settings(settings), script)
+        image = _write_server_container_files(folder, plan, container_settings(settings), script)
     else:
         script = _write_server_files(folder, plan, target.config)
         image, notes = _write_container_files(folder, plan, container_settings(settings))
@@ -307,17 +308,12 @@ def _write_container_files(folder: Path, plan: Plan, settings: ServeSettings) ->
     return pod.image, notes
 
 
-def _write_server_container_files(
-    folder: Path, plan: Plan, settings: ServeSettings, script: StartScript
-) -> tuple[str, list[str]]:
-    """Writes the Dockerfile and kubernetes.yaml for a backend's own server. Returns the image's name, and notes."""
+def _write_server_container_files(folder: Path, plan: Plan, settings: ServeSettings, script: StartScript) -> str:
+    """Writes the Dockerfile and kubernetes.yaml for a backend's own server, and returns the image's name."""
     pod = plan_pod(plan, settings, _image_tag(plan, folder))
     write_server_dockerfile(plan, settings, folder, script.name, pod.image, pod.docker_flags())
     write_kubernetes_manifest(plan, settings, pod, folder)
-    notes = []
-    if downloads_on_start(plan) and not plan.source.revision:
-        notes.append("The model is not pinned, since the hub could not be reached. Give model.revision to pin it.")
-    return pod.image, notes
+    return pod.image
 
 
 def _image_tag(plan: Plan, folder: Path) -> str:

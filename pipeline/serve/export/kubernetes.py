@@ -139,11 +139,10 @@ def _builds_on_start(plan: Plan) -> bool:
     return get_backend(plan.engine.backend).builder is not None and not plan.stages["build"].path
 
 
-def downloads_on_start(plan: Plan) -> bool:
-    """Returns whether the export names a model on the hub, and holds no copy of it."""
-    loads_published_model = get_backend(plan.engine.backend).builder is None
-    has_copy = plan.stages["build"].path or plan.source.adapter or Path(plan.source.name).is_absolute()
-    return loads_published_model and not has_copy
+def _downloads_on_start(plan: Plan) -> bool:
+    """Returns whether the container must download the model from the hub before it can serve."""
+    loads_published_model = get_backend(plan.engine.backend).builder is None and not plan.stages["build"].path
+    return loads_published_model and bool(plan.source.revision) and not plan.source.adapter
 
 
 def _start_timeout_s(plan: Plan) -> int:
@@ -249,7 +248,7 @@ def _pod_spec(plan: Plan, settings: ServeSettings, pod: Pod, ports: Mapping[str,
 def _cache_volumes(plan: Plan) -> dict[str, str]:
     """Returns the mount path of each cache volume, by name. They outlive the container, so a restart is quicker."""
     volumes = {}
-    if downloads_on_start(plan):
+    if _downloads_on_start(plan):
         volumes["hub-cache"] = _HUB_CACHE_DIR
     if container_requirements(plan).compiles_kernels:
         volumes["kernel-cache"] = KERNEL_CACHE_DIR
@@ -296,7 +295,7 @@ def _product_label(gpu_name: str) -> str:
 def _container_spec(plan: Plan, settings: ServeSettings, pod: Pod, ports: Mapping[str, int]) -> _Yaml:
     """Returns the pod's one container."""
     env = [_env_from_secret(API_KEY_VARIABLE, pod, "api-key", optional=not settings.needs_key)]
-    if downloads_on_start(plan):
+    if _downloads_on_start(plan):
         env.append(_env_from_secret("HF_TOKEN", pod, "hf-token", optional=True))
         env.append({"name": "HF_HOME", "value": _HUB_CACHE_DIR})
     if pod.base_image and pod.num_nodes > 1:
@@ -329,7 +328,7 @@ def _container_resources(plan: Plan, pod: Pod) -> _Yaml:
         del limits["cpu"]  # on a GPU it would only throttle them
         limits[_GPU_RESOURCE] = str(pod.num_gpus)
 
-    if downloads_on_start(plan) or _builds_on_start(plan):  # either one writes the weights to the node's disk
+    if _downloads_on_start(plan) or _builds_on_start(plan):  # either one writes the weights to the node's disk
         requests["ephemeral-storage"] = f"{math.ceil(_weight_bytes(plan) * _MEMORY_HEADROOM / MIB)}Mi"
     return {"requests": requests, "limits": limits}
 
