@@ -118,7 +118,7 @@ def test_transformers_loads_the_rounded_projections(even, build, name, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_compressed_tensors_reads_a_family_that_transformers_lacks(even, build, name, dtype):
     base = even(name)
-    folder = build(base.override, f"dtype={dtype}")
+    folder = build(base.override, f"dtype={dtype}", "hardware=h100", "model.trust_remote_code=true")
     config = QuantizationConfig.model_validate(json.loads((folder / "config.json").read_text())["quantization_config"])
     (scheme,) = config.config_groups.values()
     written = tensors_in(folder)
