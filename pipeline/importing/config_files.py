@@ -10,6 +10,8 @@ from pipeline.importing.flags import Flag, flag_name, to_flag_text
 from pipeline.importing.shell import unknown
 from pipeline.importing.steps import ScriptStep
 
+_NOT_FOLDERS = ("auto", "vllm")  # the values of --generation-config that name no folder
+
 
 def read_file_flags(step: ScriptStep, flags: Sequence[Flag], wrapper_words: Sequence[str]) -> list[Flag] | None:
     """Returns the flags in the config files that `flags` name, and in vLLM's --generation-config folder.
@@ -42,7 +44,7 @@ def _read_generation_config(step: ScriptStep, flags: Sequence[Flag], wrapper_wor
     Returns [] if no flag names a folder, and None, with a note in the step, if the folder's file cannot be read.
     """
     folder_flag = {flag.name: flag for flag in flags}.get("generation_config")
-    if not folder_flag or not folder_flag.values or folder_flag.values[0] in ("auto", "vllm"):
+    if not folder_flag or not folder_flag.values or folder_flag.values[0] in _NOT_FOLDERS:
         return []
     found = _read_file(step, folder_flag, f"{folder_flag.values[0]}/generation_config.json", wrapper_words)
     if found is None:

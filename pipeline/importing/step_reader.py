@@ -20,6 +20,7 @@ _HELP_OR_VERSION = re.compile(r"-h|--help(=.*)?|--version")
 _MODEL_NAME = re.compile(r"[\w./~-]*/[\w.-]+/?")
 # A flag with one of these in its name may take a path or a secret that looks like a model's name.
 _NON_MODEL_FLAG = re.compile(r"key|tok|secret|pass|auth|dir|path|file|template|config|plugin|parser|ssl|uds|endpoint")
+_VLLM_SERVE = ["vllm", "serve"]
 
 
 class _ProgramCall(NamedTuple):
@@ -68,7 +69,7 @@ def _find_program(words: Sequence[str]) -> _ProgramCall | None:
         first = re.sub(r"[:@].*", "", wrappers.base_name(words[position]))  # without an image's tag or digest
         following = list(words[position + 1 : position + 3])  # a program's name has up to three words
         if first.startswith(programs.VLLM_IMAGE):
-            if not wrappers.starts_an_image(words[:position]) or following == ["vllm", "serve"]:
+            if not wrappers.starts_an_image(words[:position]) or following == _VLLM_SERVE:
                 continue
             first = programs.VLLM_IMAGE
         for program in programs.PROGRAMS:

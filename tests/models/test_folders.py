@@ -195,7 +195,7 @@ YARN = {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}
 )
 def test_a_broken_or_unsupported_folder_is_refused_by_name(refusal, own_llama, harm, said):
     harm(own_llama)
-    assert said in refusal(own_llama.override)
+    assert said in refusal(own_llama.override, "backend=numba")
     assert not Path("pickle-ran").exists()
 
 

@@ -39,7 +39,7 @@ model=llama7b backend=trtllm hardware=l4 parallel.pp=3
 model=llama7b backend=trtllm hardware=l4 dtype=int8 dtype.compute=float32
 model=llama7b backend=trtllm hardware=l4 generation.temperature=1 generation.top_k=2000
 model=chatglm2 backend=trtllm hardware=l4 parallel=pp2
-model=chatglm2 backend=trtllm_torch hardware=l4
+model=chatglm2 backend=trtllm_torch
 model=llama7b backend=trtllm_torch hardware=l4 dtype=int8
 model=llama7b backend=trtllm_torch hardware=l4 limits.max_beam_width=2
 """.strip().splitlines()

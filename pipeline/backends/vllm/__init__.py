@@ -14,6 +14,7 @@ from pipeline.backends.vllm.options import stated_flags
 from pipeline.backends.vllm.program import recorded_command
 from pipeline.backends.vllm.runner import VllmRunner
 from pipeline.backends.vllm.sampling import speculation_problems
+from pipeline.backends.vllm.schemes import is_microscaled
 from pipeline.config import Config
 from pipeline.config.schema import BackendSettings, Settings
 from pipeline.errors import Problem
@@ -37,7 +38,12 @@ class VllmBackend(Backend):
     setting_names = ("command", "cuda_graphs", "options")
 
     def is_fallback_for(self, model: Model, settings: Settings) -> bool:
-        """Returns whether the installed vLLM loads the model, or else the stored release does."""
+        """Returns whether vLLM has the model's architecture, or its NVFP4 or MX weights, which our decoder lacks.
+
+        An unusual variant of GPTQ or the like is left for the user to ask for, since vLLM may misread it too.
+        """
+        if not (model.outlined or (model.scheme and is_microscaled(model.scheme))):
+            return False
         return rules.loads_model(stored_release(), model) or rules.loads_model(known_release(settings), model)
 
     def defaults_to_cpu(self, settings: Settings) -> bool:

@@ -134,7 +134,8 @@ def _program_problems(config: Config, device: Device) -> Iterator[Problem]:
     if not problem:
         return
     if config.settings.backend.name == "auto":
-        problem = problem._replace(cause=join_sentences(problem.cause, f"Of the backends, this model needs {LIBRARY}"))
+        reason = f"Our own decoder lacks this model, so backend=auto takes {LIBRARY}"
+        problem = problem._replace(cause=join_sentences(problem.cause, reason))
     yield problem
 
 

@@ -32,6 +32,10 @@ class _Format(NamedTuple):
     dtypes: tuple[Dtype, ...] = _HALF
     has_cpu_kernels: bool = True
 
+    @property
+    def is_microscaled(self) -> bool:
+        return self.name.endswith(("NVFP4", "MXFP4", "MXFP8"))
+
 
 _NVFP4 = _Format("NVFP4", native_sm=_FP4_SM, has_cpu_kernels=False)
 _MXFP8 = _Format("MXFP8", min_sm=80, native_sm=_FP4_SM, dtypes=("bfloat16",))
@@ -80,6 +84,12 @@ def loads_scheme(release: Installation, scheme: DeclaredQuantization) -> bool:
     """Returns whether the release loads weights in this scheme, on some device."""
     methods = release.quantization_methods or stored_release().quantization_methods
     return scheme.method in methods and _format_of(scheme) is not None
+
+
+def is_microscaled(scheme: DeclaredQuantization) -> bool:
+    """Returns whether the weights are in NVFP4, MXFP4 or MXFP8, wholly or in part."""
+    weight_format = _format_of(scheme)
+    return bool(weight_format and weight_format.is_microscaled)
 
 
 def scheme_dtypes(scheme: DeclaredQuantization) -> tuple[Dtype, ...]:

@@ -20,6 +20,8 @@ from tests.problems import find_problem, problems_of
 from tests.trtllm import WIDE, assert_tokens_equal, short_run
 
 BACKEND = "backend=trtllm_torch"
+OUR_DECODER = "backend=torch"
+READERS_OF_FOLDERS = [{"backend": "trtllm_torch"}, {"backend": "vllm"}]
 
 
 def declare(model, algo):
@@ -101,14 +103,14 @@ def deepseek(tmp_path):
 
 
 def test_a_refusal_says_when_only_the_hardware_keeps_this_backend_from_it(refusal, deepseek):
-    said = " ".join(refusal("plan", *deepseek, "parallel=tp2").split())
+    said = " ".join(refusal("plan", *deepseek, OUR_DECODER, "parallel=tp2").split())
     assert re.search(r"backend=trtllm_torch.* 3\d\d(\.\d)? GiB", said)
-    assert "sm90" in refusal("plan", *deepseek, "hardware=l4")
+    assert "sm90" in refusal("plan", *deepseek, OUR_DECODER, "hardware=l4")
 
 
 def test_an_architecture_that_only_upstream_has_plans_with_its_true_sizes(cli, refused, deepseek):
-    find_problem(refused("plan", *deepseek), fixes=[{"backend": "trtllm_torch"}])
-    problems = refused("plan", *deepseek, "hardware=l4")
+    find_problem(refused("plan", *deepseek, OUR_DECODER), fixes=READERS_OF_FOLDERS)
+    problems = refused("plan", *deepseek, OUR_DECODER, "hardware=l4")
     assert "backend=trtllm_torch" in problems[0].sentence()
     assert {"backend": "trtllm_torch"} not in problems[0].fixes
     shown = json.loads(cli("plan", *deepseek, BACKEND, "--json").out)
@@ -128,7 +130,7 @@ def test_an_architecture_that_only_upstream_has_plans_with_its_true_sizes(cli, r
 )
 def test_a_field_that_the_converter_lacks_is_left_to_upstream(family, tmp_path, name, field, value):
     words = [f"model={configured(family, tmp_path, name, **{field: value})}", "model.weights=random", "hardware=h100"]
-    assert field in find_problem(problems_of(pipeline.plan, words), fixes=[{"backend": "trtllm_torch"}]).sentence()
+    assert field in find_problem(problems_of(pipeline.plan, words), fixes=READERS_OF_FOLDERS).sentence()
     plan = pipeline.plan([*words, BACKEND])
     assert any(field in note for note in plan.notes)
     assert model_sizes(plan.engine.model).total_weights == pytest.approx(family(name).model.num_parameters(), rel=0.05)
@@ -150,12 +152,24 @@ def test_what_upstream_would_get_wrong_is_not_left_to_it(family, tmp_path, name,
 
 
 @pytest.mark.parametrize(("name", "backend"), [("gpt_oss", "trtllm"), ("gemma2", "trtllm_torch")])
-def test_float_weights_are_not_advised_for_a_family_that_the_backend_lacks(family, tmp_path, name, backend):
+def test_float_weights_are_not_advised_for_a_family_that_the_backend_lacks(machine, family, tmp_path, name, backend):
     path = configured(family, tmp_path, name, quantization_config={"quant_method": "gptq", "group_size": 32})
-    words = [f"model={path}", "model.weights=random", "hardware=h100", f"backend={backend}"]
+    words = [f"model={path}", "model.weights=random", f"backend={backend}"]
+    machine("h100")
     problems = problems_of(pipeline.plan, words)
     assert {"backend": "tensorrt"} in problem_naming(problems, name).fixes
     assert "model.source" not in [problem.key for problem in problems]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("architecture", "is_in_the_image"), [("MiniMaxM2ForCausalLM", True), ("Qwen3_5ForConditionalGeneration", False)]
+)
+def test_an_export_says_when_its_image_lacks_the_model(cli, family, tmp_path, architecture, is_in_the_image):
+    path = configured(family, tmp_path, "llama", architectures=[architecture], rope_theta=1e4)
+    outcome = cli("export", f"model={path}", "model.weights=random", BACKEND, "hardware=h100", "serve.export_dir=out")
+    for text in (outcome.out, Path("out/serve.sh").read_text()):
+        assert (f"release that has {architecture}" in " ".join(text.split())) != is_in_the_image
 
 
 def test_the_installed_release_says_which_architectures_it_has(
@@ -163,13 +177,16 @@ def test_the_installed_release_says_which_architectures_it_has(
 ):
     tiny.edit_json(tmp_path / "config.json", architectures=["NovelForCausalLM"])
     assert "trtllm_torch" not in refusal("plan", *deepseek)
-    find_problem(refused("plan", *deepseek, BACKEND), value="NovelForCausalLM", fixes=[])
+    notes = pipeline.plan([*deepseek, BACKEND]).notes
+    assert any("TensorRT-LLM 1.2 has no NovelForCausalLM" in note for note in notes)
+    find_problem(refused("plan", *deepseek, BACKEND, "hardware=auto"), value="NovelForCausalLM", fixes=[])
     (models := tmp_path / "site/tensorrt_llm/_torch/models").mkdir(parents=True)
     (models.parents[1] / "__init__.py").touch()
     (models / "modeling_novel.py").write_text('@register_auto_model("NovelForCausalLM")')
     monkeypatch.syspath_prepend(tmp_path / "site")
     monkeypatch.delitem(sys.modules, "tensorrt_llm", raising=False)
     assert pipeline.plan([*deepseek, BACKEND]).engine.model.family == "deepseek_v3"
+    find_problem(refused("plan", family("olmo2").override, BACKEND, "hardware=h100"), value="olmo2")
     (models / "modeling_olmo.py").write_text('@register_auto_model("Olmo2ForCausalLM")')
     architectures._registered_architectures.cache_clear()
     assert pipeline.plan([family("olmo2").override, BACKEND]).engine.backend == "trtllm_torch"
