@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from pipeline.backends.exporter import TritonBackend, TritonTensor
-from pipeline.backends.external import AnswerTracker, request_failure
+from pipeline.backends.external import AnswerTracker, EngineOutput, request_failure
 from pipeline.backends.trtllm.arguments import NO_END, PENALTIES, generate_arguments, load_arguments
 from pipeline.backends.trtllm.export import describe_host, plan_release
 from pipeline.backends.trtllm.generate import usable_stop_words
@@ -159,7 +159,7 @@ class _EngineModelClient:
         stream = self._stream_tokens(request_id, inputs)
         for token_id in stream:
             token_ids.append(token_id)
-            update = tracker.process(token_ids, finished=False)
+            update = tracker.process(EngineOutput(token_ids, finished=False))
             if update:
                 sink(update)
             if isinstance(update, GenerateOutput):
@@ -170,7 +170,7 @@ class _EngineModelClient:
         else:
             if end_id != NO_END and len(token_ids) < max_new_tokens and self._fits_kv_cache(request, token_ids):
                 token_ids.append(end_id)  # the backend leaves it out
-            sink(cast(GenerateOutput, tracker.process(token_ids, finished=True)))
+            sink(cast(GenerateOutput, tracker.process(EngineOutput(token_ids, finished=True))))
 
         # The engine knows the end tokens, but not every tokenization of a stop string, nor that a client has left.
         if token_ids and token_ids[-1] not in stop_checker.end_ids and len(token_ids) < max_new_tokens:

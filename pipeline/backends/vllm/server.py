@@ -24,7 +24,8 @@ from pipeline.system.processes import ChildProcess
 # On one host, vLLM's ranks would otherwise listen for each other on the address that faces the network.
 LOOPBACK_ENV = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 _EXCEPTION = re.compile(r"(?:^|[\])] +)([\w.]*(?:Error|Exception): .*|vllm.*: error: .*)")
-_HARMLESS = re.compile("WARNING|VLLMValidationError")  # the second is about one request
+# Warnings, the rejection of one request, and errors that only pass on what a subprocess raised.
+_NOT_A_CAUSE = re.compile("WARNING|VLLMValidationError|CalledProcessError|Error raised in subprocess")
 _SHUTDOWN_TIMEOUT_S = 10
 
 
@@ -96,7 +97,7 @@ def root_cause(server: ChildProcess) -> str | None:
 
     The later ones come from its other processes, and say only that the engine has died.
     """
-    lines = [line for line in server.output() if not _HARMLESS.search(line)]
+    lines = [line for line in server.output() if not _NOT_A_CAUSE.search(line)]
     for index, line in enumerate(lines):
         match = _EXCEPTION.search(line)
         if not match:

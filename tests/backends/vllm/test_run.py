@@ -6,10 +6,12 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from pipeline.backends.vllm.server import root_cause
 from tests import tiny
 from tests.problems import find_problem
 from tests.trtllm import assert_tokens_equal
@@ -67,6 +69,33 @@ def test_a_server_that_cannot_start_gives_its_own_reason(cli, any_vllm, llama):
     outcome = cli(*vllm_run(llama, any_vllm), *_QUICK, "backend.options.block_size=many", code=1)
     assert "invalid" in outcome.err
     assert "'many'" in outcome.err
+
+
+@pytest.mark.parametrize(
+    ("log", "cause"),
+    [
+        (
+            "WARNING 01-04 [x.py:1] ImportError: harmless\n"
+            "(EngineCore pid=7) ERROR 01-04 [core.py:9] ValueError: no room for the cache\n"
+            "(APIServer pid=5) RuntimeError: Engine core initialization failed. See root cause above.",
+            "ValueError: no room for the cache",
+        ),
+        (
+            "(APIServer pid=5) ERROR [registry.py:9] subprocess.CalledProcessError: Command returned 1.\n"
+            "(APIServer pid=5) ERROR [registry.py:9] RuntimeError: Error raised in subprocess:\n"
+            "(APIServer pid=5) ERROR [registry.py:9] ModuleNotFoundError: No module named 'torchvision'",
+            "ModuleNotFoundError: No module named 'torchvision'",
+        ),
+        (
+            "(APIServer pid=5) pydantic_core.ValidationError: 1 validation error for ModelConfig\n"
+            "(APIServer pid=5)   Value error, The context is too long. [type=value_error, input_type=ArgsKwargs]",
+            "The context is too long.",
+        ),
+        ("INFO 01-04 [x.py:1] Starting", None),
+    ],
+)
+def test_the_root_cause_is_found_among_the_errors_of_each_process(log, cause):
+    assert root_cause(SimpleNamespace(output=log.splitlines)) == cause
 
 
 @pytest.mark.long
