@@ -11,7 +11,7 @@ from pipeline.backends.vllm.options import LIBRARY, VllmOptions
 from pipeline.backends.vllm.published_config import PublishedConfig, published_config
 from pipeline.backends.vllm.schemes import block_size
 from pipeline.config import Config
-from pipeline.errors import Fix, Problem
+from pipeline.errors import Problem
 from pipeline.models.families import FAMILIES
 from pipeline.models.sizes import has_experts
 from pipeline.spec.artifacts import EngineSpec
@@ -109,7 +109,7 @@ def cpu_mixture_problems(config: Config, engine: EngineSpec) -> Iterator[Problem
         return
     if parallel.replicas > 1:
         cause = f"cannot be used: {LIBRARY} on a CPU runs only one replica of a mixture of experts"
-        fix: Fix = {"parallel.dp": 1}
+        fix: dict[str, object] = {"parallel.dp": 1}
         if parallel.has_ep:
             fix["parallel.ep"] = False
         yield config.problem("parallel.dp", cause, fix, advice="Use GPUs", limit=1)

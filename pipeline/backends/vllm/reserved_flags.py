@@ -49,7 +49,7 @@ REASON_BY_FLAG = settings_by_option(
         "its file could set any flag, unchecked. Write its entries in backend.options": "config",
         "a command line is public. Put the key in the environment, as PIPELINE_API_KEY": "api-key",
         "a command line is public. Put the token in the environment, as HF_TOKEN": "hf-token",
-        f"{_CLIENT_NEEDS_HTTP}. End TLS in a proxy": "ssl-keyfile ssl-certfile ssl-ca-certs",
+        f"{_CLIENT_NEEDS_HTTP}. Give a server its TLS files in serve.options": "ssl-keyfile ssl-certfile ssl-ca-certs",
         f"{_CLIENT_NEEDS_HTTP}, on one port": "uds grpc grpc-port",
         "the model must generate text": "runner convert",
         "the checks read the model's own log probabilities": "logprobs-mode",

@@ -9,11 +9,15 @@ from types import SimpleNamespace
 import pytest
 
 import pipeline
+from pipeline.backends.exporter import ServerAddress
 from pipeline.backends.vllm import completions, installation, probe, server
 from pipeline.backends.vllm.arguments import command_words, engine_flags
 from pipeline.backends.vllm.nodes import Master, node_flags
 from pipeline.backends.vllm.reserved_flags import REASON_BY_FLAG, SETTING_BY_FLAG, reserved_flag
 from pipeline.backends.vllm.runtime import VllmRuntime
+from pipeline.backends.vllm.serving import VllmProcess
+from pipeline.cli.main import main
+from pipeline.config.compose import compose
 from pipeline.spec.work import GenerateRequest, Generation, ScoreRequest
 from tests.conftest import ROOT
 
@@ -37,6 +41,15 @@ RUNS = {
         "backend.options={block_size:32,cudagraph_capture_sizes:[1,2],async_scheduling:false}",
     ],
 }
+SERVER = [
+    "serve.model_name=chat",
+    "serve.max_queue=4",
+    "serve.options={middleware:a.B,enable_auto_tool_choice:true,tool_call_parser:hermes}",
+    "generation.temperature=0.7",
+    "generation.max_new_tokens=9",
+    "prompts.template_args={enable_thinking:false}",
+]
+TWO_NODES = [GPU, "parallel.tp=2", "launch.nodes=2"]
 
 
 class Started(Exception):
@@ -52,6 +65,28 @@ def run_command(plan):
     with pytest.raises(Started) as started:
         VllmRuntime(plan, Path("log"), SimpleNamespace(rank=0, size=1))
     return started.value.args[0][1:]
+
+
+def serve_command(overrides):
+    """Returns the words after `vllm` with which `pipeline serve` starts the server."""
+    plan = pipeline.plan(overrides)
+    with pytest.raises(Started) as started:
+        VllmProcess(plan, compose(overrides), ServerAddress("127.0.0.1", 8000), None, Path("log"))
+    return started.value.args[0][1:]
+
+
+def exported_commands(overrides, folder, num_nodes=1):
+    """Returns, for each node, the words that an export's script gives to `vllm`, and the folder that it runs in."""
+    assert main(["export", *overrides, f"serve.export_dir={folder}"]) == 0
+    printer = folder / "print-words"
+    printer.write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    printer.chmod(0o755)
+    commands = []
+    for node in range(num_nodes):
+        env = os.environ | {"VLLM": str(printer), "NODE_RANK": str(node), "MASTER_ADDR": "127.0.0.1"}
+        printed = subprocess.run([folder / "serve.sh"], env=env, capture_output=True, text=True, check=True).stdout
+        commands.append((printed.splitlines(), str(folder)))
+    return commands
 
 
 def request_bodies():
@@ -88,8 +123,12 @@ def judged(family, standin_vllm, tmp_path_factory):
         plans = {name: pipeline.plan([*common, *overrides]) for name, overrides in RUNS.items()}
         for name, plan in plans.items():
             commands[name] = (run_command(plan), str(folder))
+            (commands[f"export of {name}"],) = exported_commands([*common, *RUNS[name]], folder / name)
+        commands["serve"] = (serve_command([*common, CPU, *SERVER]), str(folder))
+        (commands["export of serve"],) = exported_commands([*common, CPU, *SERVER], folder / "serve")
+        commands["leader"], commands["worker"] = exported_commands([*common, *TWO_NODES], folder / "nodes", 2)
         for node in (0, 1):
-            flags = engine_flags(plans["experts"]) | node_flags(plans["experts"], 2, node, Master("10.0.0.1"))
+            flags = engine_flags(plans["experts"]) | node_flags(plans["experts"], 2, node, Master("127.0.0.1"))
             commands[f"node {node}"] = (["serve", "model", *command_words(flags)], str(folder))
 
     questions = {"commands": commands, "bodies": request_bodies(), "probe": probe.__file__}
@@ -111,6 +150,17 @@ def test_the_flags_mean_what_was_planned(judged):
     assert commands["cpu stages"].items() >= {"pipeline_parallel_size": 2, "enable_prefix_caching": False}.items()
     assert commands["options"].items() >= {"cudagraph_capture_sizes": [1, 2], "async_scheduling": False}.items()
     assert commands["node 1"].items() >= {"headless": True, "nnodes": 2, "node_rank": 1}.items()
+
+
+def test_an_exported_file_means_what_the_commands_do(judged):
+    commands = judged["commands"]
+    differing_by_design = {"model", "model_tag", "config", "port", "middleware"}
+    served = {name: value for name, value in commands["serve"].items() if name not in differing_by_design}
+    assert commands["export of serve"].items() >= served.items()
+    assert commands["export of cpu stages"]["enable_prefix_caching"] is False
+    assert commands["export of speculation"]["speculative_config"] == commands["speculation"]["speculative_config"]
+    assert commands["worker"].items() >= {"headless": True, "nnodes": 2, "node_rank": 1}.items()
+    assert "headless" not in commands["leader"]
 
 
 def test_requests_have_only_fields_that_vllm_reads(judged):
