@@ -180,7 +180,7 @@ def test_every_import_is_declared():
         name.partition(".")[0]
         for tree in sources().values()
         for node in ast.walk(tree)
-        if isinstance(node, ast.Import | ast.ImportFrom)
+        if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level)  # ours, if relative
         for name in ([node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names])
     }
     # The last two come with the programs that load those modules.

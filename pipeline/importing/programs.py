@@ -37,6 +37,7 @@ KV_MEMORY_FRACTION = f"{OPTIONS_PREFIX}kv_cache_config.free_gpu_memory_fraction"
 # TensorRT-LLM either builds an engine, or runs the published model on PyTorch.
 ENGINE_FLOW = {"backend.name": "trtllm"}
 TORCH_FLOW = {"backend.name": "trtllm_torch"}
+_ON_VLLM = {"backend.name": "vllm"}
 ENGINE_FLOW_NAMES = ("tensorrt", "trt")  # the values of trtllm-serve --backend that mean a built engine
 
 # The subcommands of trtllm-serve that serve no language model by themselves.
@@ -267,7 +268,7 @@ VLLM = Program(
     json_flags=("speculative_config", "override_generation_config", "default_chat_template_kwargs"),
     operands=("model",),
     defaults={"parallel.tp": ("--tensor-parallel-size", 1), "parallel.pp": ("--pipeline-parallel-size", 1)},
-    implied_settings={"backend.name": "vllm"},
+    implied_settings=_ON_VLLM,
     is_server=True,
 )
 OPTIMUM_EXAMPLE = Program(

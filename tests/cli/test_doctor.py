@@ -73,6 +73,7 @@ def test_every_layout_runs_on_the_cpu_without_torch_or_the_users_presets(monkeyp
     assert {row[2] for row in rows[8:]} == {"skipped"}
     reasons = {row[0]: row[3] for row in rows[8:]}
     assert "2.6.0" in reasons.pop("torch")
+    assert "backend.command=vllm" in reasons.pop("vllm")
     assert {reason[:22] for reason in reasons.values()} == {"It runs only on a GPU."}
 
 
