@@ -29,7 +29,7 @@ _SAMPLING_FIELDS = ("top_k", "min_p")
 # A server may have its own default for these, so they are sent even if unchanged. vLLM reads generation_config.json.
 _ALWAYS_SENT_FIELDS = {
     _OUR_SERVER: (*_OPTIONAL_FIELDS, *_SAMPLING_FIELDS),
-    _VLLM: (*_PENALTY_FIELDS, *_SAMPLING_FIELDS),
+    _VLLM: (*_OPTIONAL_FIELDS, *_SAMPLING_FIELDS),
     _TRTLLM: ("repetition_penalty",),
 }
 
@@ -152,7 +152,7 @@ class ModelClient:
             "max_tokens": generation.max_new_tokens,
             "temperature": generation.temperature,
         }
-        if generation.stop or self.is_our_server:
+        if generation.stop or self.card.owned_by in (_OUR_SERVER, _VLLM):
             fields["stop"] = generation.stop
 
         optional_names: tuple[str, ...] = _OPTIONAL_FIELDS
@@ -184,6 +184,8 @@ class ModelClient:
         """Returns the fields that set the beam width, which each server names differently."""
         width = generation.num_beams
         if width == 1:
+            if self.card.owned_by == _VLLM:  # the guard of an export may default to beams
+                return {"use_beam_search": False}
             return {"num_beams": 1} if self.is_our_server else {}
         if self.is_our_server:
             return {"num_beams": width, "length_penalty": generation.length_penalty}
@@ -193,7 +195,8 @@ class ModelClient:
     def _response_format_fields(self, generation: Generation) -> BodyFields:
         """Returns the field that sets the JSON schema, or that turns off our server's default schema."""
         if not generation.json_schema:
-            return {"response_format": {"type": "text"}} if self.is_our_server else {}
+            has_default_schema = self.card.owned_by in (_OUR_SERVER, _VLLM)
+            return {"response_format": {"type": "text"}} if has_default_schema else {}
         schema = json.loads(generation.json_schema)
         if self.card.owned_by == _TRTLLM:  # 1.2 takes all of OpenAI's `json_schema`, name included, as the schema
             return {"response_format": {"type": "json", "schema": schema}}

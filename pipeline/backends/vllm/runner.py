@@ -10,6 +10,7 @@ from pipeline.backends.external import ExternalRunner
 from pipeline.backends.published import fetch_model, uses_preset_shape
 from pipeline.backends.vllm import kv_cache, memory, speed
 from pipeline.backends.vllm.arguments import MAX_LOGPROBS
+from pipeline.backends.vllm.compressed_tensors import uses_groups
 from pipeline.backends.vllm.installation import stored_release, vllm_command
 from pipeline.backends.vllm.nodes import node_sizes
 from pipeline.backends.vllm.options import VllmOptions
@@ -20,6 +21,7 @@ from pipeline.models.resolve import Model
 from pipeline.models.sizes import has_experts
 from pipeline.runtime.engine_core import Runtime
 from pipeline.runtime.world import World
+from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.model import Layout, ModelSpec
 from pipeline.spec.plan import Plan
 
@@ -46,6 +48,10 @@ class VllmRunner(ExternalRunner):
     def host_sizes(self, model: ModelSpec, layout: Layout, replicas: int) -> list[int]:
         """Returns every number of ranks that each host can have, the best first. vLLM gives all hosts the same."""
         return node_sizes(layout, replicas, is_moe=has_experts(model))
+
+    def quantizes_activations(self, engine: EngineSpec) -> bool:
+        """Returns whether the build's scheme rounds activations to 8 bits, which those with a scale a row do."""
+        return bool(engine.quantization) and not uses_groups(engine)
 
     def loads_published(self, model: Model) -> bool:
         """Returns whether the stored release has the model's architecture, and its quantization if it has any."""

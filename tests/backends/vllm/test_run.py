@@ -125,6 +125,7 @@ def test_no_process_outlives_the_command(standin_vllm, vllm_starts, llama, endin
         ("speculate=ngram generation.temperature=1 generation.min_p=0.1", "generation.min_p"),
         ("speculate=ngram generation.logit_bias.5=3", "generation.logit_bias"),
         ("speculate=self", "speculate"),
+        ("speculate=ngram dtype=int8", "speculate"),
     ],
 )
 def test_what_vllm_would_refuse_or_ignore_is_refused_in_the_plan(refused, llama, overrides, key):

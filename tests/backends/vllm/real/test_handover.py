@@ -16,7 +16,7 @@ QUESTION = "What is the capital of France?"
 
 def test_smollm2_is_deployed_as_it_was_evaluated(cli, real_vllm, monkeypatch):
     engine = ("backend=vllm", "hardware=cpu", f"backend.command={real_vllm}", "dtype=fp32", "limits.max_seq_len=128")
-    settings = ("prompts.system=Answer in one sentence.", "generation.repetition_penalty=1.2")
+    settings = ("prompts.system=Answer in one sentence.", "generation.repetition_penalty=1.2", "generation.stop=.")
     work = (f"prompts.text={QUESTION}", "generation.max_new_tokens=16", "evaluate.speed=false")
     run = cli(f"model.source={MODEL}", *engine, "limits.max_batch_size=4", *settings, *work)
     assert run.result["status"] == "ok"

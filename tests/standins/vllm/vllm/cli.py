@@ -51,7 +51,8 @@ def _config_words(path):
     words = []
     for name, value in yaml.safe_load(Path(path).read_text()).items():
         if isinstance(value, bool):
-            words.append(f"--{name}" if value else f"--no-{name}")
+            if value:  # vLLM skips an entry that is false, so its default stays
+                words.append(f"--{name}")
         elif isinstance(value, list):
             words += [f"--{name}", *map(str, value)]
         else:
