@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM
 
 import pipeline
 from pipeline.backends.vllm.arguments import MAX_LOGPROBS
+from pipeline.evaluation.check import require
 from pipeline.evaluation.checks.agreement import logits, top_logprobs
 from pipeline.spec.work import Likelihood, ScoreRequest
 
@@ -54,7 +55,7 @@ def main(model: str, *dtypes: str) -> None:
     """Prints the figures of a correct and of a broken engine, for each dtype."""
     settings = [f"model={model}", "backend=vllm", "hardware=h100"]
     plan = pipeline.plan(settings)
-    parity = plan.evaluation.parity
+    parity = require(plan.evaluation.parity)
     published = AutoModelForCausalLM.from_pretrained(plan.source.name, dtype=torch.float32)
     samples = []
     for prompt in plan.prompts:
