@@ -46,7 +46,7 @@ def test_mamba_agrees_in_float32_and_its_export_is_verified(cli, real_vllm, tmp_
         _, causes, _ = verify(run, "generation.repetition_penalty=1", code=3)
         assert causes == {"other defaults"}
 
-        _, _, said = verify(run, "generation.stop=[a1,b1,c1,d1,e1]", code=3)
+        _, _, said = verify(run, 'generation.stop=["a1","b1","c1","d1","e1"]', code=3)
         assert "VLLM_MAX_STOP_STRINGS=5" in str(said["verification"]["findings"])
 
 
