@@ -18,6 +18,8 @@ _CPU_BLOCK_SIZE = 128
 _GPU_BLOCK_SIZE = 64  # vLLM 0.36's. Earlier releases take 16, which wastes less
 _GPU_MEMORY_UTILIZATION = 0.92  # vLLM 0.32's. From 0.36 the cache takes all that is free after the warm-up
 _STATE_COPIES_WITH_REUSE = 2  # prefix caching keeps a sequence's state at the end of its last whole block too
+# Mamba and other mixers also keep a checkpoint within a prompt. These families' gated delta networks do not.
+_FAMILIES_WITHOUT_CHECKPOINTS = ("qwen3_next", "qwen3_5")
 
 
 def memory_utilization(engine: EngineSpec) -> float:
@@ -49,7 +51,9 @@ def blocks_of(engine: EngineSpec, shard: Shard) -> BlockLayout:
     """Returns the blocks of a rank's KV cache."""
     default_size = _GPU_BLOCK_SIZE if engine.target else _CPU_BLOCK_SIZE
     block_size = int(numeric_flag(engine, "block-size") or default_size)
-    return block_layout(model_sizes(engine.model), shard, kv_value_bytes(engine), block_size)
+    # On some processors vLLM widens 16-bit state to float32, and a cache that is a block short does not start.
+    state_scale = 2 if not engine.target and engine.checkpoint.dtype != "float32" else 1
+    return block_layout(model_sizes(engine.model), shard, kv_value_bytes(engine), block_size, state_scale)
 
 
 def full_sequence_blocks(
@@ -58,6 +62,8 @@ def full_sequence_blocks(
     """Returns the blocks that vLLM reckons for a sequence of full length. It does not start with fewer."""
     steps_in_flight = engine.parallel.pp + 1 if engine.target else engine.parallel.pp  # a GPU's host runs a step ahead
     state_copies = _STATE_COPIES_WITH_REUSE if prefix_reuse else 1
+    if prefix_reuse and not engine.model.family.startswith(_FAMILIES_WITHOUT_CHECKPOINTS):
+        state_copies += 1
     return layout.blocks_for(engine.limits.max_seq_len, steps_in_flight * token_budget(engine, device), state_copies)
 
 

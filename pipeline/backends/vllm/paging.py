@@ -67,8 +67,13 @@ class BlockLayout(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def block_layout(model: ModelSizes, shard: Shard, value_bytes: int, block_size: int) -> BlockLayout:
-    """Returns the blocks of a rank's cache, given the bytes of a cached value and the block size to start from."""
+def block_layout(
+    model: ModelSizes, shard: Shard, value_bytes: int, block_size: int, state_scale: int = 1
+) -> BlockLayout:
+    """Returns the blocks of a rank's cache, given the bytes of a cached value and the block size to start from.
+
+    Recurrent state takes `state_scale` times the bytes that the model's sizes give it.
+    """
     rank = RankSizes(model, shard)
     in_model = _count_kinds(rank, model.layers, value_bytes)
     on_rank = _count_kinds(rank, rank.layers, value_bytes)
@@ -78,7 +83,7 @@ def block_layout(model: ModelSizes, shard: Shard, value_bytes: int, block_size: 
         token_bytes = sum(count * kind.token_bytes for kind, count in on_rank.items())
         return BlockLayout(block_size, block_size * token_bytes, (BlockGroups(1, block_size, windows.pop()),))
 
-    block_size, page_bytes = _common_page(list(in_model), block_size)
+    block_size, page_bytes = _common_page(list(in_model), block_size, state_scale)
     group_size = min(in_model.values())
     if max(in_model.values()) < _MAX_PADDING_RATIO * group_size:
         group_size = max(in_model.values())
@@ -112,10 +117,10 @@ def _kinds_of(rank: RankSizes, layer: LayerSizes, value_bytes: int) -> Iterator[
         yield _LayerKind(state_bytes=rank.share(layer.state_bytes, layer.state_split))
 
 
-def _common_page(kinds: list[_LayerKind], block_size: int) -> tuple[int, int]:
+def _common_page(kinds: list[_LayerKind], block_size: int, state_scale: int) -> tuple[int, int]:
     """Returns the block size and the bytes of a page. Blocks grow until a page of attention holds a layer's state."""
     token_bytes = max(kind.token_bytes for kind in kinds)
-    state_bytes = max(kind.state_bytes for kind in kinds)
+    state_bytes = state_scale * max(kind.state_bytes for kind in kinds)
     if not token_bytes:
         return block_size, state_bytes
     if state_bytes:

@@ -24,5 +24,9 @@ def test_the_smallest_cache_holds_one_request(real_vllm, tmp_path, name):
     model = make(tmp_path / "model")
     limits = ("limits.max_seq_len=6000", "limits.max_batch_size=1", "limits.kv_cache_tokens=6000")
     metrics = command(*vllm_run(model, real_vllm), "evaluate=none", f"dtype={dtype}", *limits).result["metrics"]
-    assert metrics["kv_cache_tokens"] == metrics["kv_cache_tokens_forecast"]
-    assert 6000 <= metrics["kv_cache_tokens"] < 7000
+    forecast = metrics["kv_cache_tokens_forecast"]
+    assert 6000 <= forecast < 7000
+    if dtype == "float32":
+        assert metrics["kv_cache_tokens"] == forecast
+    else:  # the forecast allows for state in float32, which only some processors take
+        assert forecast <= metrics["kv_cache_tokens"] < 1.2 * forecast
