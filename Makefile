@@ -34,6 +34,7 @@ test-slow: $(DEV_INSTALLED) $(CLIENTS)/installed $(OFFICIAL_VLLM)/installed  # p
 	$(BIN)/pytest -n 2 --dist loadfile -m "(slow or long) and not (gpu or vllm)" $(ARGS)
 
 test-vllm: $(DEV_INSTALLED)  # against a real server. VLLM=DIR is the virtual environment that has vLLM, for a CPU or a GPU
+	$(if $(VLLM),,$(error Give the environment that has vLLM, as in: make test-vllm VLLM=/opt/vllm))
 	VLLM="$(abspath $(VLLM))" $(BIN)/pytest -m vllm tests/backends/vllm $(ARGS)
 
 test-cuda: $(DEV_INSTALLED)  # what needs a GPU but no TensorRT

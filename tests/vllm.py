@@ -39,7 +39,7 @@ def real_vllm():
     """The program of the installation that `make test-vllm VLLM=DIR` names."""
     folder = os.environ.get("VLLM")
     if not folder:
-        pytest.fail("Give the environment that has vLLM: make test-vllm VLLM=DIR")
+        pytest.skip("needs an environment that has vLLM: make test-vllm VLLM=DIR")
     return str(Path(folder).absolute() / "bin" / "vllm")
 
 

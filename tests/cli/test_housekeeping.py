@@ -104,7 +104,7 @@ def test_an_unclear_request_removes_nothing(refused, words, expected):
     [
         ("pipeline rep", ["replay", "report"]),
         ("pipeline plan par", ["parallel.", "parallel="]),
-        ("pipeline parallel.", ["parallel.dp=", "parallel.pp=", "parallel.tp="]),
+        ("pipeline parallel.", ["parallel.dp=", "parallel.ep=", "parallel.pp=", "parallel.tp="]),
         ("pipeline -m dtype=float32,int", ["dtype=float32,int4", "dtype=float32,int8"]),
         ("pipeline prompts.overflow=k", ["prompts.overflow=keep_end", "prompts.overflow=keep_start"]),
         ("pipeline prompts.chat=", ["prompts.chat=auto", "prompts.chat=false", "prompts.chat=true"]),

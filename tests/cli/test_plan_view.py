@@ -53,7 +53,7 @@ def test_the_headline_claims_no_fit_that_was_not_found(capfd):
 
 def test_a_count_of_parameters_has_no_exponent():
     counts = (427_000, 134_515_008, 999_885_952, 6_738_415_616, 1_026_000_000_000)
-    assert [_abbreviate(count) for count in counts] == ["427K", "135M", "1B", "6.74B", "1030B"]
+    assert [_abbreviate(count) for count in counts] == ["427K", "135M", "1B", "6.74B", "1.03T"]
 
 
 def test_a_sizing_plan_leads_with_its_layout_and_a_sweep_with_its_best_point(cli):
