@@ -126,6 +126,7 @@ class ServerImage(NamedTuple):
     cache_variables: tuple[str, ...]  # the variables that name the folders for compiled kernels
     pod_ip_variable: str  # the variable that tells a node the address at which the others reach it
     uses_tls: bool
+    node_variables: tuple[str, ...] = ()  # those that place a container among several nodes; empty for one node
 
 
 class BackendServer(NamedTuple):

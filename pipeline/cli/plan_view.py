@@ -13,9 +13,11 @@ from pipeline.launch.slurm import resource_options
 from pipeline.models.sizes import model_sizes
 from pipeline.planning.fit import largest_limits, required_bytes
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, CheckpointSpec, Limits, Source
-from pipeline.spec.model import Span
+from pipeline.spec.model import Shard, Span
 from pipeline.spec.plan import Plan, Speculation, Stage, StagePlan
 from pipeline.text import format_bytes, pluralize, short_path
+
+_MAX_RANK_ROWS = 8
 
 
 def show_plan(terminal: Terminal, plan: Plan) -> None:
@@ -261,12 +263,21 @@ def _rank_sizes(plan: Plan, rank: int) -> tuple[str, ...]:
 
 
 def _show_rank_table(terminal: Terminal, plan: Plan, sizes: list[tuple[str, ...]]) -> None:
-    """Prints each rank's layers and heads beside its sizes."""
-    rows = []
+    """Prints each rank's layers and heads beside its sizes. In a long table, a stage's equal ranks share a row."""
+    groups: list[tuple[list[Shard], tuple[str, ...]]] = []
     for rank, rank_sizes in zip(plan.ranks, sizes, strict=True):
-        rows.append(
-            (str(rank.shard.rank), _format_span(rank.shard.layers), _format_span(rank.shard.heads), *rank_sizes)
-        )
+        is_like_previous = groups and groups[-1][1] == rank_sizes and groups[-1][0][0].layers == rank.shard.layers
+        if is_like_previous and len(sizes) > _MAX_RANK_ROWS:
+            groups[-1][0].append(rank.shard)
+        else:
+            groups.append(([rank.shard], rank_sizes))
+
+    rows = []
+    for shards, rank_sizes in groups:
+        first = shards[0]
+        last = shards[-1]
+        spans = (Span(first.rank, last.rank + 1), first.layers, Span(first.heads.start, last.heads.stop))
+        rows.append((*map(_format_span, spans), *rank_sizes))
     terminal.table(("rank", "layers", "heads", "weights", "KV cache", "workspace", "total"), rows)
 
 

@@ -15,6 +15,7 @@ class KvPool(NamedTuple):
     least: int  # the size that holds one request of full length. A backend's memory forecast counts this much
     most: int  # the size that holds a full batch of such requests
     memory_share: float = 1.0  # the largest share of the free memory that the backend lets the cache take
+    reserved: int = 0  # the size that the backend takes however little is asked. Its forecast counts this, if more
 
     @classmethod
     def of(cls, limits: Limits, block_size: int) -> Self:

@@ -101,7 +101,8 @@ def _tensor_bits(tensor: RankTensor, weights: _Weights) -> float:
     """Returns the bits of a rank's share of a tensor."""
     if tensor.storage:
         return tensor.weights * tensor.storage.bits
-    if weights.quantization and tensor.kind == "matrix" and tensor.module != "head":
+    stays_float = tensor.kind != "matrix" or tensor.module == "head" or tensor.is_recurrent
+    if weights.quantization and not stays_float:
         return tensor.weights * _quantized_bits(weights.quantization, weights.model, tensor.whole_columns)
 
     packed_weights = tensor.num_packed_rows * tensor.num_columns

@@ -116,6 +116,7 @@ class RankTensor(NamedTuple):
     splits_columns: bool  # tensor parallelism divides its inputs, not its outputs
     num_experts: int  # 0 unless the tensor is a stack of experts
     storage: Storage | None = None  # as in TensorSizes
+    is_recurrent: bool = False  # as in TensorSizes
 
     @property
     def module(self) -> str:
@@ -238,6 +239,7 @@ class RankSizes:
             splits_columns=tensor.column_split != "replicated",
             num_experts=num_experts,
             storage=tensor.storage,
+            is_recurrent=tensor.is_recurrent,
         )
 
 

@@ -212,7 +212,7 @@ def suggest_more_gpus(
 ) -> Problem:
     """Returns the memory `problem`, with a first fix that splits the engine over more GPUs if any such split fits.
 
-    If none fits, the advice may say so. For a CPU, a given engine or uncounted GPUs, the problem is unchanged.
+    If none fits, or the GPUs are not counted, only the advice may change. For a CPU or a given engine, nothing does.
     """
     if not device.is_gpu or config.settings.engine:
         return problem
@@ -221,7 +221,9 @@ def suggest_more_gpus(
     launch = config.settings.launch
     is_counted = device.count or launch.devices or launch.name == "hosts"
     if num_gpus == MAX_RANKS or not is_counted:  # the GPUs are neither here nor counted
-        return problem
+        if not problem.advice:
+            return problem
+        return problem._replace(advice="Let parallel=auto find how many GPUs hold it, or use a larger GPU")
 
     alternatives = _larger_layouts(config, model, engine, device, budget)
     found = find_fixes(alternatives, lambda other: demand.fits(other, device))

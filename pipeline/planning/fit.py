@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from pipeline.backends import get_backend, plan_ranks
+from pipeline.backends import get_backend, kv_pool_of, plan_ranks
 from pipeline.errors import Fix, Problem
 from pipeline.models.sharding import distinct_shards
 from pipeline.spec.artifacts import EngineSpec, Limits, Quantization
@@ -122,14 +122,20 @@ def _describe_need(engine: EngineSpec, device: Device, ranks: list[Memory]) -> s
 
     limits = engine.limits
     request = f"max_beam_width={limits.max_beam_width} × max_seq_len={limits.max_seq_len}"
-    if get_backend(engine.backend).runner.is_paged:
+    pool = kv_pool_of(engine)
+    if pool and pool.reserved > pool.least:
+        cached = f"the state of limits.max_batch_size={limits.max_batch_size} requests"
+    elif pool:
         cached = f"one request of limits.{request}"
     else:
         cached = f"limits.max_batch_size={limits.max_batch_size} × {request}"
 
     weights = format_bytes(sum(rank.weights for rank in ranks))
     kv_cache = format_bytes(sum(rank.kv_cache for rank in ranks))
-    return f"{subject} {total}: {weights} of weights, {kv_cache} of KV cache for {cached}, and workspace"
+    need = f"{subject} {total}: {weights} of weights, {kv_cache} of KV cache for {cached}, and workspace"
+    if pool and pool.memory_share < 1:
+        need += f", all within the {pool.memory_share:.0%} of a GPU that backend={engine.backend} takes"
+    return need
 
 
 def _memory_remedies(engine: EngineSpec, device: Device, min_seq_len: int) -> tuple[list[Fix], str]:

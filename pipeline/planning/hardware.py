@@ -204,7 +204,10 @@ def check_devices(config: Config, engine: EngineSpec, device: Device, launch: La
     elif hardware.count != "auto" and num_ranks > hardware.count:
         cause = f"{_ranks_need_gpus(num_ranks)}, but {config.cite('hardware.count')}"
         fixes = [{"hardware.count": num_ranks}, *_fewer_replicas_fixes(engine, hardware.count)]
-        findings.add(Problem(cause, fixes, "Use fewer ranks", value=num_ranks, limit=hardware.count))
+        advice = "Use fewer ranks"
+        if backend.runner.spans_hosts and config.settings.launch.name == "local":
+            advice = "Use fewer ranks, or several hosts with launch=slurm or launch=hosts"
+        findings.add(Problem(cause, fixes, advice, value=num_ranks, limit=hardware.count))
     elif engine.target and hardware.sm not in (None, engine.target.sm):
         cause = f"The engine was built for {engine.target}, not {device.target}"
         findings.add(Problem(cause, advice=rebuild_advice(config, engine, config.settings.engine)))

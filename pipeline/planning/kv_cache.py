@@ -46,16 +46,21 @@ class PoolBudget:
             bytes_per_token *= device.ranks or engine.parallel.world_size
         return PoolBudget(pool, device, min_bytes, bytes_per_token / pool.memory_share)
 
+    @property
+    def min_tokens(self) -> int:
+        """Returns the size of the pool that `min_bytes` includes."""
+        return max(self.pool.least, self.pool.reserved)
+
     def required_bytes(self, num_tokens: int) -> int:
         """Returns the memory that the fullest device needs with a pool of this size."""
-        return self.min_bytes + int(max(0, num_tokens - self.pool.least) * self.bytes_per_token)
+        return self.min_bytes + int(max(0, num_tokens - self.min_tokens) * self.bytes_per_token)
 
     def largest_pool(self, memory: int) -> int:
         """Returns the tokens in the largest pool that leaves the margin free, or else in the smallest pool."""
         margin = _HOST_MARGIN if self.device.uses_host_memory else _GPU_MARGIN
         spare_bytes = max(0, memory * (1 - margin) - self.min_bytes)
         spare_blocks = int(spare_bytes / self.bytes_per_token) // self.pool.block_size
-        return self.pool.least + spare_blocks * self.pool.block_size
+        return self.min_tokens + spare_blocks * self.pool.block_size
 
     def auto_pool(self, memory: int | None) -> int:
         """Returns the tokens for `auto`: as many as fit in `memory`, but no more than a full batch can use.

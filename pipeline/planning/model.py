@@ -99,15 +99,15 @@ def _resolve_published_model(config: Config, findings: Findings) -> ResolvedMode
     refusal suggests such backends.
     """
     backend_name = config.settings.backend.name
+    if backend_name == "auto" and _is_beyond_our_decoder(config):
+        resolved = _resolve_for_fallback(config, findings)
+        if resolved:
+            return resolved
+
     converted = backend_name == "auto" or get_backend(backend_name).builder is not None
     try:
         return ResolvedModel(resolve_model_cached(config, config.settings.model, findings, converted=converted))
     except Unconvertible as refusal:
-        # A field that our decoder does not apply is not left to another backend unasked: that one may ignore it.
-        if backend_name == "auto" and not refusal.field:
-            resolved = _resolve_for_fallback(config, findings)
-            if resolved:
-                return resolved
         names = _backends_that_load_unconverted(config)
         if not names:
             raise
@@ -115,6 +115,16 @@ def _resolve_published_model(config: Config, findings: Findings) -> ResolvedMode
         fixes = [{"backend": name} for name in names]
         problems = [each._replace(cause=join_sentences(each.cause, remark), fixes=fixes) for each in refusal.details]
         raise Refused(*problems) from None
+
+
+def _is_beyond_our_decoder(config: Config) -> bool:
+    """Returns whether our decoder lacks the model's architecture or its quantization."""
+    try:
+        resolve_model_cached(config, config.settings.model, Findings())
+    except Refused as refusal:
+        # A field that our decoder does not apply is not left to another backend unasked: that one may ignore it.
+        return isinstance(refusal, Unconvertible) and not refusal.field
+    return False
 
 
 def _resolve_for_fallback(config: Config, findings: Findings) -> ResolvedModel | None:

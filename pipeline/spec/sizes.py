@@ -63,6 +63,7 @@ class TensorSizes(Frozen, frozen=True, omit_defaults=True):
     column_split: Split = "replicated"
     per_expert: bool = False  # each of the layer's experts has such a tensor
     storage: Storage | None = None  # None for floats, and where the checkpoint's `Packing` describes the tensor
+    is_recurrent: bool = False  # it belongs to linear attention or Mamba, which our quantization leaves in floats
 
     @property
     def weights(self) -> int:

@@ -4,16 +4,17 @@ import json
 from typing import Any
 
 from pipeline.backends.published import uses_preset_shape
-from pipeline.backends.vllm.kv_cache import kv_cache_bytes
-from pipeline.backends.vllm.options import stated_flags
+from pipeline.backends.vllm.kv_cache import default_token_budget, kv_cache_bytes
+from pipeline.backends.vllm.options import stated_flags, with_flags
 from pipeline.config import settings_of
-from pipeline.spec.artifacts import RANDOM_WEIGHTS
+from pipeline.spec.artifacts import RANDOM_WEIGHTS, EngineSpec
 from pipeline.spec.plan import Plan
 
 # Long names without their dashes, and values as `vllm serve --config` takes them.
 Flags = dict[str, Any]
 
 MAX_LOGPROBS = 20  # vLLM's default limit on the alternatives to a token
+MAX_STOP_STRINGS = 4  # vLLM's default limit on those of a request
 NO_TELEMETRY_ENV = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 # llguidance is what the planner checks a schema with. With free white space, a model may write newlines for ever.
 STRUCTURED_OUTPUT_FLAGS = {"structured-outputs-config": {"backend": "guidance", "disable_any_whitespace": True}}
@@ -51,13 +52,28 @@ def engine_flags(plan: Plan) -> Flags:
         flags["trust-remote-code"] = True
     if settings.prefix_reuse != "auto":  # vLLM's default is on, for the architectures where it is sound
         flags["enable-prefix-caching"] = settings.prefix_reuse
-    if 2 * engine.limits.max_beam_width > MAX_LOGPROBS:  # its beam search asks for two candidates a beam
-        flags["max-logprobs"] = 2 * engine.limits.max_beam_width
     if plan.generation.json_schema:
         flags |= STRUCTURED_OUTPUT_FLAGS
     if plan.speculation:
         flags["speculative-config"] = _NGRAM_SPECULATION | {"num_speculative_tokens": plan.speculation.max_guesses}
-    return flags | _compilation_flags(plan) | stated_flags(settings.backend.options)
+    flags |= _raised_limit_flags(plan) | _compilation_flags(plan)
+    return with_flags(flags, stated_flags(settings.backend.options))
+
+
+def needed_logprobs(engine: EngineSpec) -> int:
+    """Returns the most alternatives to a token that the checks or a beam search, with two for each beam, ask for."""
+    return max(MAX_LOGPROBS, 2 * engine.limits.max_beam_width)
+
+
+def _raised_limit_flags(plan: Plan) -> Flags:
+    """Returns the flags for those of vLLM's limits whose defaults are too low for the batch or the beams."""
+    engine = plan.engine
+    flags: Flags = {}
+    if engine.limits.slots > default_token_budget(engine, plan.device):  # or else vLLM does not start
+        flags["max-num-batched-tokens"] = engine.limits.slots
+    if needed_logprobs(engine) > MAX_LOGPROBS:
+        flags["max-logprobs"] = needed_logprobs(engine)
+    return flags
 
 
 def _compilation_flags(plan: Plan) -> Flags:

@@ -1,6 +1,5 @@
 """The rules of a folder that we write for vLLM: which models can be written, and which devices have kernels for it."""
 
-import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -66,7 +65,7 @@ def check_build(config: Config, model: Model, engine: EngineSpec, findings: Find
 
     if not engine.quantization:
         return
-    if engine.precision == "int8":
+    if engine.precision == "int8" and not config.is_recorded:  # a record states every setting
         unused = ["dtype.method"] if uses_groups(engine) else ["dtype.method", "dtype.group_size"]
         findings.notes += config.unused_setting_notes("on vLLM's int8", *unused)
     with findings.gather_obstacles("build"):
@@ -74,7 +73,6 @@ def check_build(config: Config, model: Model, engine: EngineSpec, findings: Find
             _check_family(config, engine)
         elif shapes:
             check_tensors(shapes, engine)
-            findings.notes += _float_share_notes(shapes)
         elif model.weights == RANDOM_WEIGHTS:
             cause = f"cannot be written: without its weights' files, nothing shows which layers {model.outlined} has"
             raise Refused(config.problem("dtype.weights", cause, _UNQUANTIZED))
@@ -132,15 +130,6 @@ def check_tensors(shapes: Mapping[str, Shape], engine: EngineSpec) -> None:
 def _quantized_matrices(shapes: Mapping[str, Shape]) -> dict[str, Shape]:
     """Returns the shapes of the tensors that have several dimensions, and are in no module that stays floats."""
     return {name: shape for name, shape in shapes.items() if len(shape) > 1 and is_quantized(name.rpartition(".")[0])}
-
-
-def _float_share_notes(shapes: Mapping[str, Shape]) -> list[str]:
-    """Returns a note if linear attention stays in floats, since a forecast counts all of a layer as quantized."""
-    num_floats = sum(math.prod(shape) for name, shape in shapes.items() if ".linear_attn." in name)
-    if not num_floats:
-        return []
-    share = num_floats / sum(map(math.prod, shapes.values()))
-    return [f"Linear attention is not quantized. It has {share:.0%} of the weights, which take more than is forecast."]
 
 
 def _check_groups(engine: EngineSpec, widths: list[int]) -> None:

@@ -6,6 +6,7 @@ from contextlib import closing
 from typing import Any
 
 from pipeline.backends.external import EngineOutput, cache_salt
+from pipeline.backends.vllm.arguments import MAX_STOP_STRINGS
 from pipeline.client import COMPLETIONS_ROUTE, CompletionResponse, OpenAIClient, ResponseChoice
 from pipeline.spec.work import GenerateRequest, Generation, Likelihood, ScoreOutput, ScoreRequest
 from pipeline.text import common_prefix_len
@@ -13,7 +14,6 @@ from pipeline.text import common_prefix_len
 Body = dict[str, Any]
 
 _ROUTE = f"/v1{COMPLETIONS_ROUTE}"
-_MAX_STOP_STRINGS = 4
 _TOKEN_ID_PREFIX = "token_id:"
 
 
@@ -78,7 +78,7 @@ def _stop_fields(request: GenerateRequest, end_ids: Collection[int]) -> Body:
     rules = request.stop_rules
     fields: Body = {"ignore_eos": True, "stop_token_ids": sorted(end_ids), "min_tokens": rules.min_tokens}
     stops = request.generation.stop
-    if 0 < len(stops) <= _MAX_STOP_STRINGS and not rules.new_filter:
+    if 0 < len(stops) <= MAX_STOP_STRINGS and not rules.new_filter:
         fields["stop"] = stops
         fields["skip_special_tokens"] = request.generation.skip_special_tokens
     return fields

@@ -13,8 +13,8 @@ from typing import Any
 from pipeline import guard
 from pipeline.backends.exporter import copy_files, ignored_serve_keys
 from pipeline.backends.published import uses_preset_shape
-from pipeline.backends.vllm.arguments import Flags, engine_flags
-from pipeline.backends.vllm.options import stated_flags
+from pipeline.backends.vllm.arguments import MAX_STOP_STRINGS, Flags, engine_flags
+from pipeline.backends.vllm.options import stated_flags, with_flags
 from pipeline.backends.vllm.parsers import parser_flags
 from pipeline.config import Config, settings_of
 from pipeline.config.schema import Settings
@@ -30,7 +30,7 @@ from pipeline.text import MIB, join_first
 
 GUARD_PACKAGE = "pipeline_guard"
 # vLLM's Rust frontend loads no middleware, and a key of vLLM's own would be asked for in addition to ours.
-GUARD_ENV = {"VLLM_USE_RUST_FRONTEND": "0", "VLLM_API_KEY": ""}
+_GUARD_ENV = {"VLLM_USE_RUST_FRONTEND": "0", "VLLM_API_KEY": ""}
 
 _GUARD_CLASS = f"{GUARD_PACKAGE}.middleware.Guard"
 # The `generation` settings that --override-generation-config takes, other than the length.
@@ -90,14 +90,8 @@ def _server_options(settings: Settings) -> Flags:
 
 
 def deployed_engine_flags(plan: Plan) -> Flags:
-    """Returns the engine's flags with `serve.options`. An option that is a mapping keeps its flag's other entries."""
-    flags = engine_flags(plan)
-    for name, value in _server_options(settings_of(plan)).items():
-        if isinstance(value, dict) and isinstance(flags.get(name), dict):
-            flags[name] = flags[name] | value
-        else:
-            flags[name] = value
-    return flags
+    """Returns the engine's flags with `serve.options`."""
+    return with_flags(engine_flags(plan), _server_options(settings_of(plan)))
 
 
 def served_name(plan: Plan, config: Config) -> str:
@@ -142,6 +136,14 @@ def middleware_classes(plan: Plan) -> list[str]:
 def uses_tls(flags: Flags) -> bool:
     """Returns whether a server with these flags speaks HTTPS."""
     return bool(flags.get("ssl-certfile"))
+
+
+def guard_env(plan: Plan) -> dict[str, str]:
+    """Returns the variables with which vLLM loads the guard, and takes the stop strings that it adds to a request."""
+    num_stops = len(plan.generation.stop)
+    if num_stops > MAX_STOP_STRINGS:
+        return _GUARD_ENV | {"VLLM_MAX_STOP_STRINGS": str(num_stops)}
+    return _GUARD_ENV
 
 
 def write_guard(plan: Plan, config: Config, folder: Path) -> None:

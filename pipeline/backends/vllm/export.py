@@ -81,6 +81,7 @@ def image(plan: Plan) -> ServerImage:
         cache_variables=("TRITON_CACHE_DIR", "VLLM_CACHE_ROOT"),
         pod_ip_variable="VLLM_HOST_IP",
         uses_tls=deployment.uses_tls(deployment.deployed_engine_flags(plan)),
+        node_variables=("NODE_RANK", "MASTER_ADDR") if _num_nodes(plan) > 1 else (),
     )
 
 
@@ -212,7 +213,7 @@ def _config_text(flags: Flags) -> str:
 
 def _environment(plan: Plan) -> dict[str, str]:
     """Returns the variables that serve.sh sets. This machine's choice of GPUs is not among them."""
-    env = server.server_env(replace(plan, launch=replace(plan.launch, devices=()))) | deployment.GUARD_ENV
+    env = server.server_env(replace(plan, launch=replace(plan.launch, devices=()))) | deployment.guard_env(plan)
     if _num_nodes(plan) == 1:
         return env | server.LOOPBACK_ENV
     return {name: value for name, value in env.items() if name not in server.LOOPBACK_ENV}

@@ -2,7 +2,7 @@
 
 import math
 
-from pipeline.backends.vllm.options import numeric_flag
+from pipeline.backends.vllm.options import read_count, read_share, read_tokens, stated_flag
 from pipeline.backends.vllm.paging import BlockLayout, block_layout
 from pipeline.models.kv_cache import KvPool
 from pipeline.models.sharding import shards
@@ -26,15 +26,17 @@ def memory_utilization(engine: EngineSpec) -> float:
     """Returns the share of a GPU's memory that vLLM takes, or 1 on a CPU, where the cache's size is always stated."""
     if not engine.target:
         return 1.0
-    return min(1.0, numeric_flag(engine, "gpu-memory-utilization") or _GPU_MEMORY_UTILIZATION)
+    return read_share(stated_flag(engine, "gpu-memory-utilization")) or _GPU_MEMORY_UTILIZATION
 
 
 def token_budget(engine: EngineSpec, device: Device | None) -> int:
-    """Returns `max-num-batched-tokens`: the stated number, or vLLM's default. An unknown GPU has the largest."""
-    stated = numeric_flag(engine, "max-num-batched-tokens")
-    if stated:
-        return int(stated)
+    """Returns `max-num-batched-tokens`: the stated number, or else vLLM's default, raised to the batch's size."""
+    stated = read_tokens(stated_flag(engine, "max-num-batched-tokens"))
+    return stated or max(default_token_budget(engine, device), engine.limits.slots)
 
+
+def default_token_budget(engine: EngineSpec, device: Device | None) -> int:
+    """Returns vLLM's default for `max-num-batched-tokens`. An unknown GPU has the largest."""
     memory = device.memory if device else None
     if not engine.target:
         default = 2048 * engine.parallel.world_size
@@ -50,7 +52,7 @@ def token_budget(engine: EngineSpec, device: Device | None) -> int:
 def blocks_of(engine: EngineSpec, shard: Shard) -> BlockLayout:
     """Returns the blocks of a rank's KV cache."""
     default_size = _GPU_BLOCK_SIZE if engine.target else _CPU_BLOCK_SIZE
-    block_size = int(numeric_flag(engine, "block-size") or default_size)
+    block_size = read_count(stated_flag(engine, "block-size")) or default_size
     # On some processors vLLM widens 16-bit state to float32, and a cache that is a block short does not start.
     state_scale = 2 if not engine.target and engine.checkpoint.dtype != "float32" else 1
     return block_layout(model_sizes(engine.model), shard, kv_value_bytes(engine), block_size, state_scale)
@@ -76,9 +78,12 @@ def kv_pool(engine: EngineSpec) -> KvPool:
     """Returns the sizes that the KV cache can have. So many tokens are room for as many sequences as they make up."""
     layout = blocks_of(engine, shards(engine.model, engine.parallel)[0])
     pool = KvPool.of(engine.limits, layout.block_size)._replace(memory_share=memory_utilization(engine))
-    if layout.has_state:  # vLLM may keep the state in a wider type than is forecast, and must still hold a request
-        return pool._replace(most=pool.most + pool.least)
-    return pool
+    if not layout.has_state:
+        return pool
+    sequences = (_graph_blocks(engine, layout) - NULL_BLOCKS) / full_sequence_blocks(engine, layout, None)
+    reserved_blocks = max(0, int(sequences * _sequence_tokens(engine, layout)) // layout.block_size)
+    # vLLM may keep the state in a wider type than is forecast, and must still hold a request.
+    return pool._replace(most=pool.most + pool.least, reserved=reserved_blocks * layout.block_size)
 
 
 def pool_blocks(engine: EngineSpec, layout: BlockLayout, device: Device | None, num_tokens: int | None = None) -> int:
@@ -86,9 +91,12 @@ def pool_blocks(engine: EngineSpec, layout: BlockLayout, device: Device | None, 
     sequence_tokens = _sequence_tokens(engine, layout)
     num_tokens = num_tokens or KvPool.of(engine.limits, layout.block_size).least
     blocks = NULL_BLOCKS + math.ceil(num_tokens * full_sequence_blocks(engine, layout, device) / sequence_tokens)
-    if layout.has_state and engine.target:  # capturing a CUDA graph takes a block for each sequence of the batch
-        return max(blocks, engine.limits.slots)
-    return blocks
+    return max(blocks, _graph_blocks(engine, layout))
+
+
+def _graph_blocks(engine: EngineSpec, layout: BlockLayout) -> int:
+    """Returns the blocks that capturing a CUDA graph takes: with state, one for each sequence of the batch."""
+    return engine.limits.slots if layout.has_state and engine.target else 0
 
 
 def kv_bytes_per_token(engine: EngineSpec, shard: Shard) -> int:

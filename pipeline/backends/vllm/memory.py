@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from pipeline.backends.activations import activation_bytes
 from pipeline.backends.vllm import kv_cache
+from pipeline.backends.vllm.options import read_amount, stated_flag
 from pipeline.backends.vllm.paging import BlockLayout
 from pipeline.models.loaded_weights import loaded_weight_bytes
 from pipeline.models.sharding import distinct_shards
@@ -30,12 +31,19 @@ def forecast(engine: EngineSpec, shard: Shard, device: Device) -> Memory:
     """Returns the least memory that a rank needs: its KV cache holds one request, and the others wait."""
     rank = rank_sizes(engine, shard)
     layout = kv_cache.blocks_of(engine, shard)
-    weights = loaded_weight_bytes(engine, shard)
+    weights = max(0, loaded_weight_bytes(engine, shard) - offloaded_bytes(engine))
     cache = layout.block_bytes * kv_cache.pool_blocks(engine, layout, device)
     overhead = _gpu_overhead_bytes(engine, rank) if device.is_gpu else _cpu_overhead_bytes(shard)
     workspace = overhead + _trial_pass_bytes(engine, rank, device)
     left_free = (weights + cache + workspace) * (1 / kv_cache.memory_utilization(engine) - 1)
     return Memory(weights, cache, int(workspace + left_free), overhead)
+
+
+def offloaded_bytes(engine: EngineSpec) -> int:
+    """Returns the bytes of each GPU's weights that `--cpu-offload-gb` keeps in the host's memory."""
+    if not engine.target:
+        return 0
+    return int(GIB * (read_amount(stated_flag(engine, "cpu-offload-gb")) or 0))
 
 
 def _trial_pass_bytes(engine: EngineSpec, rank: RankSizes, device: Device) -> int:

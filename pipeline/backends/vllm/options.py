@@ -1,10 +1,15 @@
 """What `EngineSpec.options` holds for `backend=vllm`."""
 
+import math
+import re
 from typing import Any
 
 from pipeline.spec.artifacts import BackendOptions, EngineSpec
 
 LIBRARY = "vLLM"
+
+_ABBREVIATED_COUNT = re.compile(r"(\d+(?:\.\d+)?)([km])|(\d+)([KM])")
+_MULTIPLIERS = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
 
 
 class VllmOptions(BackendOptions, frozen=True):
@@ -25,8 +30,47 @@ def stated_flags(options: dict[str, Any] | None) -> dict[str, Any]:
     return {flag_name(name): value for name, value in (options or {}).items() if value is not None}
 
 
-def numeric_flag(engine: EngineSpec, name: str) -> float | None:
-    """Returns the value that `backend.options` gives a flag, or None unless that is a positive number."""
-    value = (engine.options.get("flags") or {}).get(name)
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    return value if is_number and value and value > 0 else None
+def with_flags(flags: dict[str, Any], stated: dict[str, Any]) -> dict[str, Any]:
+    """Returns `flags` with the stated ones. A stated mapping keeps the other entries of its flag's mapping."""
+    merged = flags | stated
+    for name, value in stated.items():
+        if isinstance(value, dict) and isinstance(flags.get(name), dict):
+            merged[name] = flags[name] | value
+    return merged
+
+
+def read_share(value: Any) -> float | None:
+    """Returns a flag's value as a number above 0 and at most 1, or None if it is not one."""
+    amount = read_amount(value)
+    return amount if amount and amount <= 1 else None
+
+
+def read_amount(value: Any) -> float | None:
+    """Returns a flag's value as a finite number of 0 or more, or None if it is not one."""
+    try:
+        amount = float(str(value))
+    except ValueError:
+        return None
+    return amount if 0 <= amount < math.inf else None
+
+
+def read_count(value: Any) -> int | None:
+    """Returns a flag's value as a positive whole number, or None if it is not one."""
+    text = str(value)
+    if not text.isdecimal():
+        return None
+    return int(text) or None
+
+
+def read_tokens(value: Any) -> int | None:
+    """Returns a flag's value as `read_count` does, but also reads 8k as 8,000 and 8K as 8,192, as vLLM does."""
+    match = _ABBREVIATED_COUNT.fullmatch(str(value))
+    if not match:
+        return read_count(value)
+    number, suffix = filter(None, match.groups())
+    return int(float(number) * _MULTIPLIERS[suffix]) or None
+
+
+def stated_flag(engine: EngineSpec, name: str) -> Any:
+    """Returns the value that `backend.options` gives a flag, or None if it gives none."""
+    return (engine.options.get("flags") or {}).get(name)

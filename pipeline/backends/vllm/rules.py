@@ -8,6 +8,7 @@ from pipeline.backends.vllm.architectures import check_architecture, check_publi
 from pipeline.backends.vllm.builder_rules import needs_half_dtype
 from pipeline.backends.vllm.installation import Installation, find_installation, why_broken
 from pipeline.backends.vllm.layouts import check_pp_support, cpu_mixture_problems
+from pipeline.backends.vllm.option_values import check_option_values
 from pipeline.backends.vllm.options import LIBRARY
 from pipeline.backends.vllm.published_config import published_config
 from pipeline.backends.vllm.reserved_flags import option_problems
@@ -26,6 +27,7 @@ MIN_SM = 75
 FP8_KV_CACHE_MIN_SM = 80
 _CPU_HEAD_SIZES = (32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
 _CPU_FP8_HEAD_MULTIPLE = 32
+_SPARSE_ATTENTION_MIN_SM = 90
 _COMMAND_KEY = "backend.command"
 _INSTALL_FOR_GPU = "Run `pip install vllm` in an environment of its own, and set backend.command to its bin/vllm"
 _INSTALL_FOR_CPU = (
@@ -61,6 +63,7 @@ def check_plan(config: Config, engine: EngineSpec, device: Device, findings: Fin
         check_scheme(config, device, findings)
         check_pp_support(config, engine, findings)
     findings.add(*option_problems(config))
+    check_option_values(config, engine, findings)
 
     if not device.is_gpu:
         _check_cpu(config, engine, findings)
@@ -69,6 +72,11 @@ def check_plan(config: Config, engine: EngineSpec, device: Device, findings: Fin
         findings.add_obstacles("run", *_gpu_problems(config, engine, device))
     else:
         findings.add(*_gpu_problems(config, engine, device))
+    if device.sm and device.sm < _SPARSE_ATTENTION_MIN_SM and published_config(config).size("index_topk"):
+        findings.notes.append(
+            f"This may not start on {device.target}: the model has sparse attention, "
+            f"for which {LIBRARY} 0.32 has kernels only from sm{_SPARSE_ATTENTION_MIN_SM}."
+        )
     if config.settings.launch.name == "local":
         findings.add_obstacles("run", *_program_problems(config, device))
 

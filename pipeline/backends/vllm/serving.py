@@ -29,7 +29,7 @@ class VllmProcess:
         flags = deployment.serving_flags(plan, config) | {"host": address.host, "port": address.port}
         flags["middleware"] = deployment.middleware_classes(plan)
         python_path = os.pathsep.join(filter(None, [str(guard_dir), os.environ.get("PYTHONPATH")]))
-        env = deployment.GUARD_ENV | {"PYTHONPATH": python_path, API_KEY_VARIABLE: api_key or ""}
+        env = deployment.guard_env(plan) | {"PYTHONPATH": python_path, API_KEY_VARIABLE: api_key or ""}
 
         self.model_name = deployment.served_name(plan, config)
         self.uses_tls = deployment.uses_tls(flags)

@@ -116,6 +116,7 @@ def _matrix_sizes(tensor: ListedTensor, role: Role, weights: int, *, per_expert:
 
     columns = tensor.shape[-1]
     sizes = TensorSizes(kind, (), columns, per_expert=per_expert, storage=tensor.storage)
+    sizes = replace(sizes, is_recurrent=role == "recurrence")
     rows = ModuleRows(tensor.leaf, weights // columns)
     if tensor.leaf in _MLP_OUTPUTS + caches.OUTPUTS:
         return replace(sizes, rows=(rows,), column_split=split)

@@ -183,9 +183,12 @@ def write_server_dockerfile(
     server = backend_server(plan.engine)
     assert server, "our own server's image is written by write_dockerfile"
     base = server.image(plan)
+    network_flags = [f"--publish {settings.port}:{settings.port}"]
+    if base.node_variables:  # the nodes reach each other on ports that they choose
+        network_flags = ["--network host", *(f"--env {name}" for name in base.node_variables)]
     text = _SERVER_DOCKERFILE_TEMPLATE.format(
         image=image,
-        flags=" ".join([*docker_flags, f"--env {API_KEY_VARIABLE}", f"--publish {settings.port}:{settings.port}"]),
+        flags=" ".join([*docker_flags, f"--env {API_KEY_VARIABLE}", *network_flags]),
         base=base.name,
         user=base.user,
         cache_variables=" ".join(f"{name}={KERNEL_CACHE_DIR}" for name in base.cache_variables),

@@ -1,5 +1,6 @@
 """An export's results/ folder: what its run measured, without local paths and, by default, without prompts."""
 
+import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path, PurePath
@@ -123,6 +124,7 @@ def _find_local_paths(run: StoredRun, plan: Plan) -> list[str]:
     names = [plan.settings.get(key) for key in INPUT_KEYS - {"generation.json_schema"}]
     names += [plan.output_dir, plan.cache_dir, str(run.path), run.read_result(with_answers=False).run_dir]
     names += [build.source.name for build in plan.builds]
+    names += [*plan.launch.command, *plan.launch.env.get("PYTHONPATH", "").split(os.pathsep)]
     names += str(plan.settings.get("backend.command", "")).split()
     options = (plan.settings.get("backend.options") or {}) | (plan.settings.get("serve.options") or {})
     for option in options.values():

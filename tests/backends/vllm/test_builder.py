@@ -337,6 +337,12 @@ def test_a_server_of_the_run_has_its_folder_layout_and_limits(even, cli, tmp_pat
     assert not [note for note in plan.notes if "dtype.group_size" in note]
 
 
+def test_a_replay_has_no_note_on_settings_that_only_its_record_states(even, cli):
+    cli("build", *VLLM, even("qwen3").override, "dtype=int8", "hardware=cpu")
+    replayed = cli("replay", "outputs/latest")
+    assert "dtype.group_size" not in replayed.out + replayed.err
+
+
 def test_headers_decide_before_a_download(even, build, refused, monkeypatch):
     monkeypatch.setattr(Folder, "is_local", lambda _, file: not file.endswith(".safetensors"))
     assert build(even("qwen2_moe").override, "dtype=fp8").is_dir()

@@ -36,7 +36,7 @@ def test_an_export_of_a_run_is_verified_after_a_move_and_holds_no_path(
     cli("run", *vllm_run(own_llama, standin_vllm), "limits.max_seq_len=256", *settings)
     monkeypatch.setenv("PIPELINE_API_KEY", KEY)
     folder, _ = export(cli, "outputs/latest", "backend.command=absent")
-    for private in (KEY, str(tmp_path_factory.getbasetemp())):
+    for private in (KEY, str(tmp_path_factory.getbasetemp()), sys.executable):
         assert files_with(private, folder) == []
     version = subprocess.check_output([standin_vllm, "--version"], text=True).strip().partition("+")[0]
     assert ("ARG", f"BASE_IMAGE=vllm/vllm-openai-cpu:v{version}") in containers.steps(folder)
@@ -73,6 +73,7 @@ def test_one_node_and_several_get_valid_manifests_and_their_flags(cli, llama):
     assert {"--nnodes=2", "--node-rank=0", "--master-addr=lead"} <= set(first)
     assert set(second) - set(first) == {"--node-rank=1", "--headless"}
     assert script_words(spread).returncode
+    assert "--network host --env NODE_RANK --env MASTER_ADDR" in (spread / "Dockerfile").read_text()
     assert "127.0.0.1" not in [
         line.partition("=")[2] for line in (spread / "serve.sh").read_text().splitlines() if line.startswith("export")
     ]
@@ -84,6 +85,11 @@ def test_one_node_and_several_get_valid_manifests_and_their_flags(cli, llama):
     ]
     (spread / "kubernetes.yaml").write_text(yaml.safe_dump_all([*templates, found["Service"], found["NetworkPolicy"]]))
     containers.lint(single, spread)
+
+
+def test_vllm_is_told_to_take_all_of_the_servers_stop_strings(cli, llama):
+    folder, _ = export(cli, *on_gpus(llama, 'generation.stop=["a1","b1","c1","d1","e1"]'))
+    assert "export VLLM_MAX_STOP_STRINGS=5" in (folder / "serve.sh").read_text().splitlines()
 
 
 def test_nodes_that_cannot_share_the_ranks_are_refused(refused, llama):

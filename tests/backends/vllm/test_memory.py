@@ -1,8 +1,10 @@
 """vLLM's memory and KV cache in a plan. `real/test_kv_capacity.py` holds the capacity to a real server's."""
 
 import json
+from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 
 import pipeline
 from pipeline.backends.vllm.arguments import engine_flags
@@ -10,11 +12,14 @@ from pipeline.backends.vllm.paging import block_layout
 from pipeline.models.sharding import shards
 from pipeline.spec.model import Layout
 from pipeline.spec.sizes import LayerSizes, ModelSizes
+from tests import tiny_others
+from tests.problems import only_problem, problems_of
 
 pytestmark = pytest.mark.long
 
 GIB = 2**30
 LLAMA3 = ["model=llama3_8b", "model.weights=random", "backend=vllm"]
+QWEN3_5 = ["model=qwen3_5_27b", "model.weights=random", "backend=vllm"]
 TOKEN_BYTES = 32 * 2 * 8 * 128 * 2  # layers × keys and values × KV heads × head size × bfloat16
 CACHE_FLAG = "kv-cache-memory-bytes"
 
@@ -34,6 +39,55 @@ def test_a_gpus_cache_is_what_the_rest_leaves_of_vllms_share():
     half = pipeline.plan([*LLAMA3, "hardware=h100", "backend.options.gpu_memory_utilization=0.5"])
     lost_bytes = (plan.kv_capacity_tokens - half.kv_capacity_tokens) * TOKEN_BYTES
     assert lost_bytes == pytest.approx(0.42 * plan.device.memory, rel=0.001)
+
+
+def test_a_refusal_names_vllms_share():
+    words = [*LLAMA3, "hardware=h100", "backend.options.gpu_memory_utilization=0.1"]
+    assert "10%" in only_problem(problems_of(pipeline.plan, words)).cause
+
+
+def test_a_token_budget_is_read_as_vllm_reads_it():
+    def capacity(budget):
+        words = [*LLAMA3, "hardware=h100", f"backend.options.max_num_batched_tokens={budget}"]
+        return pipeline.plan(words).kv_capacity_tokens
+
+    assert capacity("64K") == capacity(65536) < capacity("62.5k") == capacity(62500)
+
+
+def test_offloaded_weights_leave_the_gpu():
+    whole = pipeline.plan([*LLAMA3, "hardware=h100"])
+    offloaded = pipeline.plan([*LLAMA3, "hardware=h100", "backend.options.cpu_offload_gb=4"])
+    assert whole.ranks[0].memory.weights - offloaded.ranks[0].memory.weights == 4 * GIB
+    assert any("offloaded" in note for note in offloaded.notes)
+
+
+def test_a_hybrid_model_may_state_nearly_the_cache_that_it_gets_unasked():
+    words = [*QWEN3_5, "hardware=h100"]
+    stated = int(0.8 * pipeline.plan(words).kv_capacity_tokens)
+    pipeline.plan([*words, f"limits.kv_cache_tokens={stated}"])
+
+    (fix, _) = only_problem(problems_of(pipeline.plan, [*words, "limits.kv_cache_tokens=10000000"])).fixes
+    assert fix["limits.kv_cache_tokens"] > stated
+    largest = pipeline.plan([*words, f"limits.kv_cache_tokens={fix['limits.kv_cache_tokens']}"])
+    assert largest.kv_capacity_tokens <= stated / 0.8
+
+
+def test_linear_attention_is_forecast_in_floats_as_it_is_built(cli, tmp_path):
+    words = [tiny_others.qwen3_5(tmp_path / "base").override, "backend=vllm", "hardware=h100", "dtype=int4"]
+    folder = Path(cli("build", *words).result["stages"]["build"]["path"])
+    built = 0
+    for file in folder.glob("*.safetensors"):
+        tensors = load_file(file).values()
+        built += sum(
+            tensor.numel() * (2 if tensor.is_floating_point() else tensor.element_size()) for tensor in tensors
+        )
+    assert pipeline.plan(words).ranks[0].memory.weights == pytest.approx(built, rel=0.02)
+
+
+def test_a_stages_equal_ranks_share_a_row_of_a_long_table(cli):
+    shown = cli("plan", *LLAMA3, "hardware=h100", "parallel.tp=8", "parallel.pp=3").out
+    rows = [line.split()[:3] for line in shown.splitlines() if line.count("GiB") > 1 and line.split()[0][0].isdigit()]
+    assert [(ranks, heads) for ranks, _, heads in rows] == [("0-7", "0-31"), ("8-15", "0-31"), ("16-23", "0-31")]
 
 
 def test_a_stated_cache_is_given_in_whole_blocks_and_limits_the_batch():

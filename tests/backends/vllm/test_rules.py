@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import pipeline
+from pipeline.backends.vllm.arguments import engine_flags
 from pipeline.backends.vllm.reserved_flags import reserved_flag
 from tests.problems import find_problem, only_problem, problems_of
 
@@ -154,6 +155,66 @@ def test_options_that_a_setting_decides_are_moved_to_it(planned):
 def test_options_cannot_set_other_flags(planned, entry):
     problems = problems_of(planned, f"hardware=h100 backend.options={{{entry}}}")
     only_problem(problems, fixes=[{f"backend.options.{entry.partition(':')[0]}": None}])
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "fixed"),
+    [
+        ("block_size", "0.5", None),
+        ("block_size", "true", None),
+        ("gpu_memory_utilization", "90", None),
+        ("cpu_offload_gb", "-1", None),
+        ("max_num_batched_tokens", "1.5K", None),
+        ("max_num_batched_tokens", "128", 256),
+        ("max_num_batched_tokens", "1k,enable_chunked_prefill:false", 2048),
+    ],
+)
+def test_a_value_that_vllm_does_not_start_with_is_refused(planned, option, value, fixed):
+    words = f"hardware=h100 backend.options={{{option}:{value}}}"
+    only_problem(problems_of(planned, words), fixes=[{f"backend.options.{option}": fixed}])
+    planned(f"{words} backend.options.{option}={fixed or 'null'}")
+
+
+def test_too_few_logprobs_block_only_an_evaluation(planned):
+    def blocked_stages(limit):
+        return {each.stage for each in planned(f"hardware=h100 backend.options.max_logprobs={limit}").obstacles}
+
+    assert blocked_stages(5) - blocked_stages(-1) == {"evaluate"}
+
+
+def test_an_option_that_is_a_mapping_keeps_what_decides_an_answer(llama):
+    Path("schema.json").write_text('{"type": "object"}')
+    words = [llama.override, "backend=vllm", "hardware=h100", "generation.json_schema=schema.json"]
+    flags = engine_flags(pipeline.plan([*words, "backend.options.structured_outputs_config.reasoning_parser=qwen3"]))
+    expected = {"backend": "guidance", "disable_any_whitespace": True, "reasoning_parser": "qwen3"}
+    assert flags["structured-outputs-config"] == expected
+
+
+def test_a_model_that_auto_gives_to_vllm_has_each_finding_once(monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    plan = pipeline.plan(["model=qwen3_5_27b", "hardware=h100", "backend.command=/no/such/vllm"])
+    assert "convert" in [each.stage for each in plan.obstacles]
+    for findings in (plan.notes, plan.obstacles):
+        assert len(set(findings)) == len(findings)
+
+
+def test_the_token_budget_is_raised_to_the_batch(planned):
+    flag = "max-num-batched-tokens"
+    assert flag not in engine_flags(planned("hardware=l4 limits.max_batch_size=2048"))
+    assert engine_flags(planned("hardware=l4 limits.max_batch_size=256 limits.max_beam_width=16"))[flag] == 4096
+
+
+def test_sparse_attention_is_doubted_before_hopper(planned):
+    assert has_note(planned("hardware=a100_80gb", index_topk=2048), "sparse attention", "sm90")
+    assert not has_note(planned("hardware=h100", index_topk=2048), "sparse attention")
+
+
+def test_too_few_gpus_point_to_more(planned):
+    problem = only_problem(problems_of(planned, "hardware=h100 hardware.count=2 parallel.tp=4"), limit=2)
+    assert "launch=hosts" in problem.advice
+    problem = only_problem(problems_of(planned, "hardware=h100", intermediate_size=2**23))
+    assert "parallel=auto" in problem.advice
+    planned("hardware=h100 parallel=auto", intermediate_size=2**23)
 
 
 def test_the_spellings_of_a_reserved_flag():
