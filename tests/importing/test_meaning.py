@@ -133,9 +133,11 @@ def test_a_recipe_whose_model_is_undecided_runs_no_other(imported, refused, scri
     assert f"{key}=???" in only_problem(refused("plan", "recipe=recipe.yaml")).sentence()
 
 
-def test_an_undecided_model_can_be_given_on_the_command_line(cli, imported, llama):
+def test_an_undecided_model_can_be_given_on_the_command_line(cli, imported, llama, standin_vllm):
     imported("vllm serve $MODEL -tp 2")
-    plan = json.loads(cli("plan", "recipe=recipe.yaml", llama.override, "--json").out)
+    plan = json.loads(
+        cli("plan", "recipe=recipe.yaml", llama.override, f"backend.command={standin_vllm}", "--json").out
+    )
     assert (plan["settings"]["model.source"], plan["settings"]["parallel.tp"]) == (str(llama.path), 2)
 
 
