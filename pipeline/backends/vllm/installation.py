@@ -26,7 +26,8 @@ _PROBE = Path(__file__).with_name("probe.py")
 _STORED_RELEASE = Path(__file__).with_name("release.json")
 _MEMO_TOPIC = "vllm"
 _TIMEOUT_S = 300
-_PROBE_ENV = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1"}
+# Where there is no GPU, a GPU build can make its parser only as for a CPU.
+_PROBE_ENV = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "VLLM_TARGET_DEVICE": "cpu"}
 _VARIABLES_THAT_ADD_MODELS = ("PYTHONPATH", "VLLM_PLUGINS")
 _VERSION_LINE = re.compile(r"\d+\.\d+\.\w[\w.+]*")
 
@@ -39,6 +40,7 @@ class Installation(Frozen, frozen=True):
     without_pp: frozenset[str] = frozenset()  # the architectures that cannot be split by layers
     quantization_methods: frozenset[str] = frozenset()
     model_types: frozenset[str] = frozenset()  # those whose config.json is read without the model's own code
+    flags: frozenset[str] = frozenset()  # the long flags of `vllm serve`, without their dashes
 
     @property
     def release(self) -> str:

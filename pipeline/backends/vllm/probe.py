@@ -19,6 +19,7 @@ _CLASS_AND_BASES = re.compile(r"^class (\w+)\(([^)]*)\):", re.MULTILINE)
 def describe_installation() -> dict[str, Any]:
     """Returns the fields of `installation.Installation`."""
     vllm = import_module("vllm")
+    package = Path(str(vllm.__file__)).parent
     registry = vllm.ModelRegistry
     config_types = _names("vllm.transformers_utils.config", "_CONFIG_REGISTRY")
     if config_types:
@@ -26,9 +27,10 @@ def describe_installation() -> dict[str, Any]:
     return {
         "version": _full_version(vllm),
         "architectures": sorted(registry.get_supported_archs()),
-        "without_pp": _architectures_without_pp(registry, Path(str(vllm.__file__)).parent),
+        "without_pp": _architectures_without_pp(registry, package),
         "quantization_methods": sorted(_names("vllm.model_executor.layers.quantization", "QUANTIZATION_METHODS")),
         "model_types": sorted(set(config_types)),
+        "flags": _serve_flags(package),
     }
 
 
@@ -47,6 +49,16 @@ def _names(module: str, table: str) -> list[str]:
         return list(getattr(import_module(module), table))
     except (ImportError, AttributeError):
         return []
+
+
+def _serve_flags(package: Path) -> list[str]:
+    """Returns the long flags of `vllm serve` without their dashes, or an empty list if its parser cannot be made."""
+    for file in package.glob("entrypoints/*/cli_args.py"):  # the module moves between releases
+        with suppress(Exception):
+            make_arg_parser = import_module(f"vllm.entrypoints.{file.parent.name}.cli_args").make_arg_parser
+            parser = make_arg_parser(import_module("vllm.utils.argparse_utils").FlexibleArgumentParser())
+            return sorted(flag.removeprefix("--") for flag in parser._option_string_actions if flag.startswith("--"))
+    return []
 
 
 def _architectures_without_pp(registry: Any, package: Path) -> list[str]:

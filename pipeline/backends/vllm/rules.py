@@ -3,18 +3,24 @@
 from collections.abc import Iterator
 
 from pipeline.backends import default_backend
-from pipeline.backends.rules import knows_no_gpu, no_gpu_problem
-from pipeline.backends.vllm.architectures import check_architecture, check_published_files, generates_with
+from pipeline.backends.rules import knows_no_gpu, no_gpu_problem, option_problem
+from pipeline.backends.vllm.architectures import (
+    add_problem_of,
+    check_architecture,
+    check_published_files,
+    generates_with,
+    known_release,
+)
 from pipeline.backends.vllm.builder_rules import needs_half_dtype
 from pipeline.backends.vllm.installation import Installation, find_installation, why_broken
 from pipeline.backends.vllm.layouts import check_pp_support, cpu_mixture_problems
 from pipeline.backends.vllm.option_values import check_option_values
-from pipeline.backends.vllm.options import LIBRARY
+from pipeline.backends.vllm.options import LIBRARY, flag_name
 from pipeline.backends.vllm.published_config import published_config
-from pipeline.backends.vllm.reserved_flags import option_problems
+from pipeline.backends.vllm.reserved_flags import SHORT_FLAGS, option_problems, reserved_flag
 from pipeline.backends.vllm.schemes import check_scheme, loads_scheme, scheme_dtypes
 from pipeline.config import Config
-from pipeline.errors import Fix, Problem, join_sentences
+from pipeline.errors import Fix, Problem, closest_match, join_sentences
 from pipeline.models.resolve import Model
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Dtype
@@ -63,6 +69,7 @@ def check_plan(config: Config, engine: EngineSpec, device: Device, findings: Fin
         check_scheme(config, device, findings)
         check_pp_support(config, engine, findings)
     findings.add(*option_problems(config))
+    _check_flags_exist(config, findings)
     check_option_values(config, engine, findings)
 
     if not device.is_gpu:
@@ -79,6 +86,23 @@ def check_plan(config: Config, engine: EngineSpec, device: Device, findings: Fin
         )
     if config.settings.launch.name == "local":
         findings.add_obstacles("run", *_program_problems(config, device))
+
+
+def _check_flags_exist(config: Config, findings: Findings) -> None:
+    """Adds a finding for each entry of `backend.options` that is no flag of `vllm serve`, nor the start of one."""
+    release = known_release(config.settings)
+    if not release.flags:
+        return
+    for option, value in (config.settings.backend.options or {}).items():
+        name = flag_name(option).partition(".")[0]
+        is_judged_elsewhere = name in SHORT_FLAGS or reserved_flag(option)
+        if value is None or is_judged_elsewhere or any(flag.startswith(name) for flag in release.flags):
+            continue
+        cause = f", which is not a flag of {LIBRARY} {release.version}"
+        match = closest_match(name, sorted(release.flags))
+        if match:
+            cause += f" (the nearest is {match.replace('-', '_')})"
+        add_problem_of(release, config, findings, option_problem(config, option, cause))
 
 
 def _gpu_problems(config: Config, engine: EngineSpec, device: Device) -> Iterator[Problem]:

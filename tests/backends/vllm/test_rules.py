@@ -59,6 +59,18 @@ def test_a_stored_list_warns_of_another_machine_and_an_installed_one_refuses(pla
     assert "0.32.0" in problem.cause
 
 
+def test_a_misspelt_flag_is_found_in_the_plan(llama):
+    words = [llama.override, "backend=vllm", "hardware=h100"]
+    assert has_note(pipeline.plan([*words, "backend.options.async_schedulng=true"]), "async_scheduling")
+    assert not has_note(pipeline.plan([*words, "backend.options.async_scheduling=true"]), "async_scheduling")
+
+
+@pytest.mark.vllm
+def test_an_installed_vllm_refuses_a_flag_that_it_lacks(real_vllm, llama):
+    words = [llama.override, "backend=vllm", f"backend.command={real_vllm}", "backend.options.turbo=true"]
+    assert find_problem(problems_of(pipeline.plan, words), key="backend.options").fixes == [{"backend.options.turbo": None}]
+
+
 def test_a_model_that_does_not_generate_is_refused(planned):
     problems = problems_of(planned, "hardware=h100", architectures=["LlamaForSequenceClassification"])
     only_problem(problems, key="model.source")

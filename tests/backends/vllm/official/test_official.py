@@ -171,7 +171,7 @@ def test_the_stored_release_is_the_official_package(judged):
     """To store another, run pipeline/backends/vllm/probe.py with its interpreter and -P, and give it release.json."""
     stored = installation.stored_release()
     assert judged["release"]["version"] == stored.version
-    for name in ("architectures", "without_pp", "quantization_methods"):
+    for name in ("architectures", "without_pp", "quantization_methods", "flags"):
         assert set(judged["release"][name]) == getattr(stored, name)
     assert set(judged["release"]["model_types"]) >= stored.model_types  # a later transformers may add some
 
