@@ -8,6 +8,9 @@ max_logit_error: auto
 max_rounded_kl: auto
 reference_device: auto
 
+expected: null
+scorers: [exact]
+
 text: null
 window: auto
 stride: auto

@@ -1,3 +1,4 @@
 # Stop after generating.
 parity: false
+scorers: []
 speed: false

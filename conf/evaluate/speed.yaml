@@ -1,3 +1,4 @@
 # Speed and memory only. It needs no torch.
 parity: false
+scorers: []
 speed: true

@@ -20,6 +20,7 @@ from pipeline.store.digests import digest_of
 from pipeline.store.files import absolute, write_atomically
 from pipeline.store.records import RunFolder
 from pipeline.store.runs import StoredRun
+from pipeline.store.scored_rows import labels_digest
 
 # The settings that say where and how a run executes, and not what it computes.
 _PLACEMENT_KEYS = (
@@ -42,7 +43,6 @@ def save_request(folder: Path, config: Config, plan: Plan, until: Stage, command
 
     If the job has an `output_subdir`, Hydra's config.yaml and overrides.yaml are written there too.
     """
-    prompts = [prompt.prompt_input for prompt in plan.prompts]
     request = RunRequest(
         format_version=REQUEST_VERSION,
         command=without_secrets(command),
@@ -50,9 +50,10 @@ def save_request(folder: Path, config: Config, plan: Plan, until: Stage, command
         settings=_settings_with_absolute_paths(plan),
         stated=tuple(config.origins),
         automatic=tuple(key for key, value in config.values.items() if value == "auto"),
-        prompts=digest_of(prompts),
+        prompts=digest_of([prompt.prompt_input for prompt in plan.prompts]),
+        labels=labels_digest([prompt.label for prompt in plan.prompts]),
     )
-    RunFolder(folder).write_request(request, prompts)
+    RunFolder(folder).write_request(request, plan.prompts)
 
     if config.job.output_subdir:  # where Hydra's users look for these two files
         hydra_dir = folder / config.job.output_subdir
@@ -93,9 +94,9 @@ def compose_from_record(
 ) -> tuple[Config, RunRequest]:
     """Returns the config of a stored run after the overrides, and the run's request.
 
-    The config carries the stored prompts, unless the overrides choose others. conf/ is read only for a preset that an
-    override picks. If `tracked` is false, the run's `track` settings are dropped. Raises Refused if the record is
-    damaged.
+    The config carries the stored prompts and labels, unless the overrides choose others. conf/ is read only for a
+    preset that an override picks. If `tracked` is false, the run's `track` settings are dropped. Raises Refused if the
+    record is damaged.
     """
     run = StoredRun(folder)
     request = run.read_request()
@@ -110,9 +111,11 @@ def compose_from_record(
     has_same_source = _prompt_source_digest(config.values) == _prompt_source_digest(DEFAULTS | values)
     if not has_same_source or overridden_keys.intersection(_PROMPT_SOURCE_KEYS):
         return config, request
+    if config.settings.evaluate.expected not in (None, values.get("evaluate.expected")):
+        return config, request  # another column holds the labels, so the prompt file is read again
 
     prompts = run.read_prompts()
-    given_prompts = GivenPrompts(str(run.prompts_file), prompts) if prompts else None
+    given_prompts = GivenPrompts(str(run.prompts_file), prompts, labels=run.read_labels()) if prompts else None
     return replace(config, prompts=given_prompts), request
 
 

@@ -148,7 +148,8 @@ class SweepPlanner:
         Each source is read once: a pipe cannot be read again, and the points must have the same prompts.
         """
         settings = config.settings.prompts
-        source = (settings.text, settings.file, settings.format, settings.column, settings.ignore_columns)
+        columns = (settings.column, settings.ignore_columns, config.settings.evaluate.expected)
+        source = (settings.text, settings.file, settings.format, *columns)
         if source not in self._prompts_by_source:
             with suppress(Refused):  # planning reports it, with the point's other problems
                 self._prompts_by_source[source] = read_given_prompts(config)

@@ -32,7 +32,7 @@ from pipeline.config.keys import (
 from pipeline.config.layers import MISSING, Layer
 from pipeline.config.loading import BaseSettings, ConfigLayers, Invocation
 from pipeline.config.locations import PACKAGED_DIR
-from pipeline.config.recipes import resolve_recipe_path
+from pipeline.config.recipes import resolve_recipe_function, resolve_recipe_path
 from pipeline.config.schema import INPUT_KEYS, TEXT_KEYS, Settings
 from pipeline.errors import Problem, ProblemCollector, Refused
 from pipeline.redaction import is_secret_name, redact_settings, redact_value
@@ -179,6 +179,9 @@ def _resolve_settings(
     for key in INPUT_KEYS:
         if resolved.get(key):
             resolved[key] = resolve_recipe_path(resolved[key], merged.set_by[key])
+    if scorers := resolved.get("evaluate.scorers"):
+        layer = merged.set_by["evaluate.scorers"]
+        resolved["evaluate.scorers"] = tuple(resolve_recipe_function(scorer, layer) for scorer in scorers)
 
     schema = resolved.get(json_schema.KEY)
     if schema:

@@ -64,7 +64,7 @@ def parse_value(key: str, text: str | None) -> Any:
         return escape(text) if key.startswith(TAGS_PREFIX) else text
     if key in PATH_KEYS:
         return None if text == "null" else escape(text)
-    if key == "evaluate.tasks" and not text.startswith("["):  # names and paths between commas, as lm-eval takes them
+    if key in ("evaluate.tasks", "evaluate.scorers") and not text.startswith("["):  # between commas, as in lm-eval
         return [name.strip() for name in text.split(",") if name.strip() not in ("", "null")]
     if key in _HYDRA_FOLDER_KEYS and not text.startswith(("'", '"')):
         return text

@@ -56,6 +56,14 @@ def resolve_recipe_path(path: str, layer: Layer) -> str:
     return path
 
 
+def resolve_recipe_function(name: str, layer: Layer) -> str:
+    """Returns `FILE.py:FUNCTION` with its file found as by `resolve_recipe_path`. Any other name is unchanged."""
+    file, _, function = name.rpartition(":")
+    if not file:
+        return name
+    return f"{resolve_recipe_path(file, layer)}:{function}"
+
+
 def load_recipes(names: Sequence[str], overridden: Collection[str], locations: Locations) -> list[Recipe]:
     """Returns the named recipes and the recipes that they build on, from the lowest priority to the highest.
 

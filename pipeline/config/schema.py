@@ -176,6 +176,9 @@ class EvaluateSettings(Frozen, frozen=True):
     max_rounded_kl: Auto | Threshold | None = "auto"  # For int4: the largest `rounded_kl`; `null` skips the check.
     reference_device: Literal["auto", "cpu"] = "auto"  # Where transformers runs; `auto` prefers the run's GPU.
 
+    expected: Name | None = None  # The prompt file's column of right answers; `null` takes `expected`, if it has one.
+    scorers: tuple[Name, ...] = ("exact",)  # `exact`, `contains`, `number`, `json` or `FILE.py:FUNCTION`; `[]` is none.
+
     text: Name | None = None  # A text file whose perplexity is measured.
     window: Auto | Annotated[int, Meta(ge=2)] = "auto"  # The context length for perplexity and tasks.
     stride: Auto | Positive = "auto"  # Tokens from one window's start to the next; `auto` is the window less one.
@@ -356,7 +359,7 @@ INPUT_KEYS = frozenset(
 # Keys whose values are taken as typed on the command line, but are swept at commas under -m, and interpolated in YAML.
 PATH_KEYS = INPUT_KEYS | {
     *("model.revision", "output_dir", "cache_dir", "name", "launch.ssh", "track.uri", "track.experiment"),
-    *("serve.export_dir", "serve.repository", "serve.tritonserver"),
+    *("serve.export_dir", "serve.repository", "serve.tritonserver", "evaluate.expected"),
 }
 
 # Each value under this prefix is taken as typed or written, so that a version such as 1.10 is not read as a number.

@@ -191,6 +191,8 @@ def _resolved_settings(
     }
     if evaluation.baseline:
         resolved["evaluate.baseline"] = evaluation.baseline.path
+    if evaluation.scores:
+        resolved["evaluate.scorers"] = evaluation.scores.scorers
     if engine.draft:
         resolved |= engine.draft.resolved_settings
     for key in _PATH_KEYS:

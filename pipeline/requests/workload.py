@@ -35,7 +35,8 @@ def read_given_prompts(config: Config) -> GivenPrompts:
     if settings.text is not None:
         return GivenPrompts("prompts.text", [settings.text])
     if settings.file:
-        return read_prompts(settings.file, settings.format, settings.column, settings.ignore_columns)
+        label_column = config.settings.evaluate.expected
+        return read_prompts(settings.file, settings.format, settings.column, settings.ignore_columns, label_column)
     return read_prompts(str(SAMPLE_PROMPTS), "lines", None)._replace(origin=SAMPLES)
 
 
@@ -64,6 +65,8 @@ def encode_workload(
     prompts: list[Prompt] = []
     with findings.gather_obstacles("run") if are_samples else nullcontext():
         prompts = validator.encode_prompts(given.prompts, max_new_tokens, replace(settings, date=date), noun)
+    if prompts and given.labels:
+        prompts = [replace(prompt, label=label) for prompt, label in zip(prompts, given.labels, strict=True)]
     findings.notes += [*given.notes, *prompt_notes(config, model, prompts, uses_chat)]
 
     longest = None

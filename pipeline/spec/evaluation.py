@@ -1,8 +1,13 @@
 """The checks that a Plan will make. Each check has a part of its own, and all are stored in plan.json."""
 
+from typing import Any
+
 from msgspec import field
 
 from pipeline.spec.base import Dtype, Frozen
+from pipeline.text import shorten
+
+_MAX_ID_CHARS = 40
 
 # For each planned check, everything but the engine that its figures depend on. Two runs can be compared on a check
 # only if its conditions are equal.
@@ -49,6 +54,41 @@ class TasksPlan(Frozen, frozen=True):
     sources: dict[str, str] = field(default_factory=dict)  # a digest of each other thing that decides the scores
 
 
+class ScoresPlan(Frozen, frozen=True):
+    """How the run's own answers are scored against the labels of its prompts."""
+
+    scorers: tuple[str, ...]  # as in `evaluate.scorers`, with absolute paths
+    metrics: tuple[str, ...]  # the name of each scorer's metric, in the same order, such as "score.exact"
+    num_rows: int
+    json_fields: dict[str, str] = field(default_factory=dict)  # the metric of each field that `json` scores
+    lists_are_answers: bool = False  # every label is a list, so `json` takes a list as one answer and not as several
+    sources: dict[str, str] = field(default_factory=dict)  # a digest of each file of the user's scorers
+
+
+class ScoredRow(Frozen, frozen=True, omit_defaults=True):
+    """One labelled row's answer and scores."""
+
+    key: str  # the same in any run for the same prompt and label; a row that repeats another has a key of its own
+    index: int  # the row's position in its own run, from 0
+    expected: str  # the label as text
+    answer: str  # the text that was scored, which has no reasoning
+    scores: dict[str, float]  # by metric, such as "score.exact"; 1 is right and 0 is wrong
+    id: Any = None
+    is_cut: bool = False  # `generation.max_new_tokens` ended the answer
+
+    @property
+    def name(self) -> str:
+        """Returns the row's name in a message, such as "prompt 3 (id a7)"."""
+        return row_name(self.index, self.id)
+
+
+def row_name(index: int, row_id: object) -> str:
+    """Returns how a message names the row at this position: by its number, and by its id if it has one."""
+    if row_id is None:
+        return f"prompt {index + 1:,}"
+    return f"prompt {index + 1:,} (id {shorten(str(row_id), _MAX_ID_CHARS)})"
+
+
 class Scenario(Frozen, frozen=True):
     """A synthetic load of fixed lengths. It has either a concurrency or an arrival rate."""
 
@@ -60,7 +100,7 @@ class Scenario(Frozen, frozen=True):
     warmup: int  # requests that are sent first and not timed
 
 
-class KeptAnswer(Frozen, frozen=True):
+class KeptAnswer(Frozen, frozen=True, omit_defaults=True):
     """Enough of an answer to tell whether a later run gives the same one, and to show the change if it does not."""
 
     prompt: str  # a digest of the prompt
@@ -69,6 +109,7 @@ class KeptAnswer(Frozen, frozen=True):
     prompt_tokens: str = (
         ""  # a digest of the prompt's token ids, which tells one template or system prompt from another
     )
+    scored: ScoredRow | None = None  # with only the start of its label and its answer
 
 
 class BaselinePlan(Frozen, frozen=True):
@@ -99,3 +140,4 @@ class EvaluationPlan(Frozen, frozen=True):
     tasks: TasksPlan | None = None
     baseline: BaselinePlan | None = None
     conditions: Conditions = field(default_factory=dict)
+    scores: ScoresPlan | None = None

@@ -9,7 +9,7 @@ from pipeline.spec.base import Frozen
 from pipeline.spec.evaluation import KeptAnswer
 from pipeline.spec.forecast import Forecast
 from pipeline.spec.plan import Stage
-from pipeline.spec.work import Chat, FinishReason, PromptInput, make_prompt_input
+from pipeline.spec.work import Chat, FinishReason, PromptInput, PromptRow, make_prompt_input
 from pipeline.text import format_number
 
 RECORD_VERSION = 1
@@ -73,11 +73,25 @@ class Completion(Frozen, frozen=True, omit_defaults=True):
     # These two are set only if they came with the prompt, and not from the settings.
     system: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    # These two are the row's own, from the prompt file.
+    id: Any = None
+    expected: Any = None
+    # These two are set once the row has been scored.
+    answer: str | None = None  # `text` without its reasoning, where that differs from `text`
+    scores: dict[str, float] | None = None  # by metric, such as "score.exact"
 
     @property
     def prompt_input(self) -> PromptInput:
         """Returns the prompt as it was given, with its own system prompt and template arguments."""
         return make_prompt_input(self.prompt, self.system, self.chat_template_kwargs)
+
+
+class RecordedPrompt(PromptRow, frozen=True, omit_defaults=True):
+    """One row of prompts.jsonl: a prompt, and the fields of its Label."""
+
+    id: Any = None
+    expected: Any = None
+    columns: dict[str, Any] = field(default_factory=dict)
 
 
 class GitState(Frozen, frozen=True):
@@ -130,6 +144,7 @@ class RunRequest(Frozen, frozen=True):
     stated: tuple[str, ...]  # the keys that the user gave
     automatic: tuple[str, ...]  # the keys that were `auto`
     prompts: str | None = None  # a digest of the prompts in prompts.jsonl
+    labels: str | None = None  # a digest of their ids and labels, if they have any
 
 
 class JobRecord(Frozen, frozen=True):

@@ -1,6 +1,6 @@
 """Prompts, generation settings, the requests that an engine takes, and the outputs that it gives."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Protocol
 
 from msgspec import Meta, field
@@ -70,12 +70,24 @@ def make_prompt_input(prompt: str | Chat, system: str | None, template_args: dic
     return prompt
 
 
+class Label(Frozen, frozen=True, omit_defaults=True):
+    """What a row of a prompt file has beside its prompt. No label reaches the model, or enters a prompt's digest."""
+
+    id: Any = None
+    expected: Any = None  # the right answer, or a list of right answers; None if the row has none
+    columns: dict[str, Any] = field(default_factory=dict)  # a labelled row's other columns, for the user's scorers
+
+
+NO_LABEL = Label()
+
+
 class GivenPrompts(NamedTuple):
     """The user's prompts before they are tokenized, and where they came from."""
 
     origin: str
     prompts: list[PromptInput]
     notes: tuple[str, ...] = ()  # notes on how their file was read
+    labels: Sequence[Label] = ()  # one for each prompt, or none if no row has an id or a right answer
 
 
 class Generation(Frozen, frozen=True):
@@ -113,6 +125,7 @@ class Prompt(Frozen, frozen=True):
     # The settings of the prompt's own row, if it had any.
     system: str | None = None
     template_args: dict[str, Any] | None = None
+    label: Label = NO_LABEL
 
     @property
     def prompt_input(self) -> PromptInput:

@@ -149,13 +149,13 @@ def build(plan: Plan, observer: Observer) -> bool:
 def generate(plan: Plan, ranks: Ranks, folder: RunFolder, observer: Observer) -> Timings:
     """Answers the prompts that no earlier attempt answered, writes generations.jsonl, and returns the timings.
 
-    The timings are of this attempt alone. If no prompt is left and the run is evaluated, some are sent again to be
+    The timings are of this attempt alone. If no prompt is left and speed is measured, some are sent again to be
     timed.
     """
     prompts = plan.prompts
     with GenerationsWriter(folder.path, prompts) as rows:
         indices = [index for index in range(len(prompts)) if index not in rows]
-        if not indices and plan.stages["evaluate"].action == "run":
+        if not indices and plan.stages["evaluate"].action == "run" and plan.evaluation.speed:
             indices = list(range(len(prompts)))[: plan.concurrency]  # answered again, only to be timed
         observer.doing(f"generating, with {len(rows):,} of {len(prompts):,} kept" if rows else "generating")
         observer.progress(len(rows), len(prompts))
@@ -222,6 +222,8 @@ def make_completion(index: int, prompt: Prompt, answer: GenerateOutput) -> Compl
         dropped_tokens=prompt.dropped_tokens,
         system=prompt.system,
         chat_template_kwargs=prompt.template_args,
+        id=prompt.label.id,
+        expected=prompt.label.expected,
     )
 
 

@@ -13,8 +13,8 @@ import msgspec
 
 from pipeline.errors import Refused
 from pipeline.spec.plan import Plan
-from pipeline.spec.record import RECORD_VERSION, Completion, JobRecord, RunRequest, RunResult
-from pipeline.spec.work import Prompt, PromptInput, PromptRow
+from pipeline.spec.record import RECORD_VERSION, Completion, JobRecord, RecordedPrompt, RunRequest, RunResult
+from pipeline.spec.work import Prompt
 from pipeline.store.cache import register_record
 from pipeline.store.files import (
     PRIVATE_FILE,
@@ -153,18 +153,36 @@ class RunFolder(StoredRun):
                 f"were generated. Try `pipeline replay {self.path}`, which starts afresh."
             )
 
-    def write_request(self, request: RunRequest, prompts: Iterable[PromptInput]) -> None:
+    def write_request(self, request: RunRequest, prompts: Iterable[Prompt]) -> None:
         """Writes request.json and prompts.jsonl, which are enough to repeat or resume the run."""
         self.path.mkdir(parents=True, exist_ok=True)
-        rows = map(PromptRow.of, prompts)
+        rows = map(_recorded_prompt, prompts)
         write_atomically(self.prompts_file, msgspec.json.Encoder().encode_lines(rows))
         write_atomically(self.request_file, to_json(request))
+
+    def replace_generations(self, rows: Iterable[Completion]) -> None:
+        """Writes generations.jsonl again. `rows` may be read from that file, which stays as it was if they raise."""
+        with open_atomically(self.generations_file) as file:
+            for row in rows:
+                file.write(msgspec.json.encode(row) + b"\n")
 
     def write_result(self, result: RunResult) -> None:
         write_atomically(self.result_file, to_json(result))
 
     def write_job_id(self, job_id: str) -> None:
         write_atomically(self.path / JOB_FILE, to_json(JobRecord(RECORD_VERSION, job_id)))
+
+
+def _recorded_prompt(prompt: Prompt) -> RecordedPrompt:
+    """Returns a prompt's row of prompts.jsonl."""
+    return RecordedPrompt(
+        prompt=prompt.content,
+        system=prompt.system,
+        chat_template_kwargs=prompt.template_args or {},
+        id=prompt.label.id,
+        expected=prompt.label.expected,
+        columns=prompt.label.columns,
+    )
 
 
 def _what_decides_tokens(plan: Plan) -> dict[str, object]:

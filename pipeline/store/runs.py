@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 
 from pipeline.errors import Refused
-from pipeline.spec.evaluation import KeptAnswer
+from pipeline.spec.evaluation import KeptAnswer, ScoredRow
 from pipeline.spec.plan import PLAN_VERSION, STAGES, Plan
 from pipeline.spec.probes import PROBES, PROBES_VERSION, Probes
 from pipeline.spec.record import (
@@ -23,13 +23,15 @@ from pipeline.spec.record import (
     REQUEST_VERSION,
     Completion,
     JobRecord,
+    RecordedPrompt,
     RunRequest,
     RunResult,
     is_unchecked,
 )
-from pipeline.spec.work import PromptInput, PromptRow, make_prompt_input
+from pipeline.spec.work import Label, PromptInput, make_prompt_input
 from pipeline.store.digests import digest_of
 from pipeline.store.files import read_versioned, refusing_unreadable
+from pipeline.store.scored_rows import labels_digest, scored_rows
 
 REQUEST_FILE = "request.json"
 PROMPTS_FILE = "prompts.jsonl"
@@ -153,8 +155,7 @@ class StoredRun:
 
     def read_prompts(self) -> list[PromptInput]:
         """Returns the prompts that the run was given. Raises Refused if prompts.jsonl has been edited since."""
-        with refusing_unreadable(self.prompts_file, advice="Restore it, or give prompts.file"):
-            rows = msgspec.json.Decoder(PromptRow).decode_lines(self.prompts_file.read_bytes())
+        rows = self._read_prompt_rows()
         prompts = [make_prompt_input(row.prompt, row.system, row.chat_template_kwargs) for row in rows]
 
         if not self._are_original_prompts(prompts):
@@ -163,6 +164,29 @@ class StoredRun:
                 "Restore it, or replay with other prompts as prompts.file."
             )
         return prompts
+
+    def read_labels(self) -> list[Label]:
+        """Returns a label for each prompt, or [] if no row had an id or a label. Raises Refused if one was edited."""
+        recorded_digest = self.read_request().labels
+        if not recorded_digest:
+            return []
+        labels = [Label(row.id, row.expected, row.columns) for row in self._read_prompt_rows()]
+        if labels_digest(labels) != recorded_digest:
+            raise Refused(
+                f"{self.prompts_file} is damaged: its labels are not those that the run was given. "
+                "Restore it, or replay with other labels as prompts.file."
+            )
+        return labels
+
+    def read_scored_rows(self) -> Iterator[ScoredRow]:
+        """Yields the scored rows in the order of the prompts, or nothing if the run scored none.
+
+        Without generations.jsonl they come from result.json, which has only the first `MAX_KEPT_ANSWERS`.
+        """
+        if self.generations_file.exists():
+            yield from scored_rows(self.generations())
+        elif self.result_file.exists():
+            yield from (answer.scored for answer in self.read_result().answers if answer.scored)
 
     def read_date(self) -> str | None:
         """Returns the date that the run's chat template printed, or None if there was none or it cannot be read.
@@ -206,6 +230,10 @@ class StoredRun:
     def read_kept_answers(self) -> tuple[KeptAnswer, ...]:
         """Returns the answers that a later run is compared with, from generations.jsonl if result.json has none."""
         return self.read_result().answers or kept_answers(self.generations())
+
+    def _read_prompt_rows(self) -> list[RecordedPrompt]:
+        with refusing_unreadable(self.prompts_file, advice="Restore it, or give prompts.file"):
+            return msgspec.json.Decoder(RecordedPrompt).decode_lines(self.prompts_file.read_bytes())
 
     def _damaged_generations(self, cause: str) -> Refused:
         return Refused(f"{self.generations_file} is damaged: {cause}. Restore it, or remove it.")
@@ -265,15 +293,24 @@ def newest_runs(output_dir: Path) -> Iterator[StoredRun]:
 
 def kept_answers(rows: Iterable[Completion]) -> tuple[KeptAnswer, ...]:
     """Returns the first `MAX_KEPT_ANSWERS` answers in the short form that result.json stores."""
+    kept_rows = list(islice(rows, MAX_KEPT_ANSWERS))
+    scored_by_index = {row.index: _shorten_texts(row) for row in scored_rows(kept_rows)}
     return tuple(
         KeptAnswer(
             prompt=digest_of(row.prompt_input),
             tokens=digest_of(row.token_ids),
             text=row.text[:MAX_KEPT_ANSWER_CHARS],
             prompt_tokens=digest_of(row.prompt_token_ids),
+            scored=scored_by_index.get(row.index),
         )
-        for row in islice(rows, MAX_KEPT_ANSWERS)
+        for row in kept_rows
     )
+
+
+def _shorten_texts(row: ScoredRow) -> ScoredRow:
+    """Returns the row with only the start of its label and of its answer."""
+    expected = row.expected[:MAX_KEPT_ANSWER_CHARS]
+    return msgspec.structs.replace(row, expected=expected, answer=row.answer[:MAX_KEPT_ANSWER_CHARS])
 
 
 def _read_fields(path: Path, newest_version: int, skip: Collection[str] = ()) -> dict[str, Any]:

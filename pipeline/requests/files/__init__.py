@@ -32,17 +32,24 @@ _MARKUP_BY_SUFFIX = {".yaml": "YAML", ".yml": "YAML", ".rtf": "rich text", ".pdf
 
 
 def read_prompts(
-    file: str, file_format: PromptFormat, column: str | None, ignored_columns: Sequence[str] = ()
+    file: str,
+    file_format: PromptFormat,
+    column: str | None,
+    ignored_columns: Sequence[str] = (),
+    label_column: str | None = None,
 ) -> GivenPrompts:
-    """Returns the prompts in a file, or in standard input if `file` is "-", with notes on how they were read.
+    """Returns the prompts in a file, or in standard input if `file` is "-", with their labels and notes.
 
-    Raises Refused if the file is unreadable, empty, too large or ambiguous.
+    Raises Refused if the file is unreadable, empty, too large or ambiguous, or if it lacks `label_column`.
     """
     origin = "standard input" if file == STANDARD_INPUT else file
-    reader = RowReader(ignored_columns)
+    reader = RowReader(ignored_columns, label_column)
     try:
         parsed = _parse(_read_text(file), Path(file).suffix.lower(), file_format, column, reader)
-        prompts = list(islice(parsed, MAX_PROMPTS + 1))
+        prompts = []
+        for prompt in islice(parsed, MAX_PROMPTS + 1):
+            prompts.append(prompt)
+            reader.labels.end_row()
         if len(prompts) > MAX_PROMPTS:
             raise _too_many_prompts()
         if not prompts:
@@ -54,7 +61,7 @@ def read_prompts(
     except UnreadableInput as error:
         subject = "Standard input" if file == STANDARD_INPUT else file
         raise Refused(Problem(f"{error}.", subject=subject)) from None
-    return GivenPrompts(origin, prompts, tuple(reader.notes()))
+    return GivenPrompts(origin, prompts, tuple(reader.notes()), reader.labels.finish(origin))
 
 
 def _too_many_prompts() -> UnreadableInput:

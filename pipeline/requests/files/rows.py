@@ -17,6 +17,7 @@ from pipeline.requests.files.columns import (
     looks_like_instruction,
     normalize_name,
 )
+from pipeline.requests.files.labels import LabelReader
 from pipeline.requests.messages import UnreadableInput, content_text, is_chat, read_chat, read_json
 from pipeline.spec.work import Chat, Message, PromptInput, PromptRow, make_prompt_input
 from pipeline.text import join_first, shorten
@@ -38,8 +39,9 @@ class RowReader:
     In every method, `where` is the row's location for a message, such as "on line 3".
     """
 
-    def __init__(self, ignored_columns: Collection[str] | None = None) -> None:
-        """Takes `prompts.ignore_columns`, or None for rows to which that setting does not apply."""
+    def __init__(self, ignored_columns: Collection[str] | None = None, label_column: str | None = None) -> None:
+        """Takes `prompts.ignore_columns`, or None for rows to which that does not apply, and `evaluate.expected`."""
+        self.labels = LabelReader(label_column)
         self._can_ignore_columns = ignored_columns is not None
         self._ignored_columns = frozenset(map(normalize_name, ignored_columns or ()))
         # These dicts are ordered sets.
@@ -73,11 +75,14 @@ class RowReader:
         def cells_at(indexes: list[int]) -> list[Cell]:
             return self._usable_cells([(names[index], values[index]) for index in indexes])
 
+        given_names = names
+        names = self.labels.hide_label(given_names, column, where)
         roles = classify_columns(names, column, where)
         prompt_name = names[roles.prompt]
         prompt = self._read_prompt_cell(prompt_name, values[roles.prompt], where)
         if len(names) == 1:
             return prompt
+        self.labels.read(given_names, values, roles.prompt, where)
 
         unsent = cells_at(roles.others)
         for name, value in cells_at(roles.context):
@@ -155,7 +160,10 @@ class RowReader:
             yield f"Where a row has both, its prompt is {join_first([*self._joined_columns])}."
         if self._unsent_columns:
             names = join_first([*self._unsent_columns], _MAX_NAMES_SHOWN)
-            yield f"The prompt file also has {names}, which the model is not given."
+            note = f"The prompt file also has {names}, which the model is not given."
+            if not self.labels.has_column:
+                note += " If a column has the right answers, name it in evaluate.expected to score them."
+            yield note
 
     def _usable_cells(self, cells: Sequence[Cell]) -> list[Cell]:
         """Returns the cells that are neither empty nor ignored."""

@@ -40,7 +40,8 @@ def read_table_prompts(text: str, column: str | None, reader: RowReader, *, pref
     header_line, names = header.row
     if header.above:
         reader.add_note(_title_note(header))
-    prompt_index = classify_columns(names, column, f"in its header on line {header_line:,}").prompt
+    where = f"in its header on line {header_line:,}"
+    prompt_index = classify_columns(reader.labels.hide_label(names, column, where), column, where).prompt
 
     # With one column, a comma or a semicolon can only be text.
     delimiter = header.delimiter if len(names) > 1 else _NO_DELIMITER

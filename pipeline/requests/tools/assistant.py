@@ -31,6 +31,15 @@ class AssistantTurn(NamedTuple):
         return OutputParser(self.output_format)
 
 
+def parsed_turn(request: GenerateRequest, output_format: OutputFormat, special_ids: Mapping[str, int]) -> AssistantTurn:
+    """Returns the turn whose request gives a text that can be parsed: with its markers, and not cut while reasoning."""
+    # The parser must see markers that are special tokens, so it skips the special tokens in the engine's place.
+    if request.generation.skip_special_tokens and special_ids.keys() & set(output_format.markers):
+        request = replace(request, generation=replace(request.generation, skip_special_tokens=False))
+        output_format = output_format._replace(skipped_tokens=tuple(token for token in special_ids if token))
+    return AssistantTurn(with_stop_filter(request, output_format), output_format)
+
+
 class Assistant:
     """Prepares the turns of one chat model. Call `offer` before the prompt is encoded, and `prepare_turn` after."""
 
@@ -90,11 +99,7 @@ class Assistant:
             self._check_grammar_applies(request, feature)
             request = self._with_grammar(request, offer, output_format)
 
-        # The parser must see markers that are special tokens, so it skips the special tokens in the engine's place.
-        if request.generation.skip_special_tokens and self._special_ids.keys() & set(output_format.markers):
-            request = replace(request, generation=replace(request.generation, skip_special_tokens=False))
-            output_format = output_format._replace(skipped_tokens=tuple(token for token in self._special_ids if token))
-        return AssistantTurn(with_stop_filter(request, output_format), output_format, offer.tools)
+        return parsed_turn(request, output_format, self._special_ids)._replace(tools=offer.tools)
 
     def _check_grammar_applies(self, request: GenerateRequest, feature: str) -> None:
         """Raises Refused, in the terms of a client's request, if no grammar can be applied for `feature`."""

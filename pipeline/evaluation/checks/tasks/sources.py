@@ -49,10 +49,22 @@ def source_conditions(task_files: Collection[Path], already_digested: Collection
         finder.add_task(path)
 
     excluded = {path.resolve() for path in already_digested}
+    return _file_conditions([path for path in finder.paths if path not in excluded])
+
+
+def script_conditions(scripts: Collection[Path]) -> dict[str, str]:
+    """Returns a digest for each of these Python files, and for the local modules and data files that they name."""
+    finder = _SourceFinder()
+    for path in scripts:
+        finder.add_script(path)
+    return _file_conditions(finder.paths)
+
+
+def _file_conditions(paths: Collection[Path]) -> dict[str, str]:
+    """Returns a digest by "file NAME" for each name among these files and folders."""
     digests_by_name = defaultdict(list)
-    for path in finder.paths:
-        if path not in excluded:
-            digests_by_name[_FILE_PREFIX + path.name].append(_digest_file_or_folder(path))
+    for path in paths:
+        digests_by_name[_FILE_PREFIX + path.name].append(_digest_file_or_folder(path))
     return {name: digest_of(digests) for name, digests in digests_by_name.items()}
 
 
@@ -80,6 +92,11 @@ class _SourceFinder:
             folder = group_folder or path.parent
             for member in _member_files(config, folder):
                 self.add_task(member, folder)
+
+    def add_script(self, path: Path) -> None:
+        """Adds a Python file and all that it depends on."""
+        if self._add_path(path):
+            self._add_module_dependencies(path, _local_import_roots())
 
     def _add_path(self, path: Path) -> bool:
         """Adds a file or folder, and returns True. Returns False if it does not exist or has been added before."""
