@@ -1,5 +1,6 @@
 """Reads and encodes the prompts of a run."""
 
+import shlex
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -68,6 +69,9 @@ def encode_workload(
     if prompts and given.labels:
         prompts = [replace(prompt, label=label) for prompt, label in zip(prompts, given.labels, strict=True)]
     findings.notes += [*given.notes, *prompt_notes(config, model, prompts, uses_chat)]
+    if given.likely_label_column and config.settings.evaluate.scorers:
+        override = shlex.quote(f"evaluate.expected={given.likely_label_column}")
+        findings.notes.append(f"The answers are not scored. To score them against the prompt file's, try {override}.")
 
     longest = None
     if model.tokenizer and prompts:

@@ -88,6 +88,7 @@ class GivenPrompts(NamedTuple):
     prompts: list[PromptInput]
     notes: tuple[str, ...] = ()  # notes on how their file was read
     labels: Sequence[Label] = ()  # one for each prompt, or none if no row has an id or a right answer
+    likely_label_column: str | None = None  # a column that is not scored, though its name suggests right answers
 
 
 class Generation(Frozen, frozen=True):

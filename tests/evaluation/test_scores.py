@@ -159,6 +159,8 @@ def test_missing_labels_and_bad_scorers_are_refused(llama):
     only_problem(problems("evaluate.expected=anwser"), key="evaluate.expected", fixes=[{"evaluate.expected": "answer"}])
     only_problem(problems("evaluate.scorers=contains"), key="evaluate.scorers")
     assert problems("evaluate.expected=prompt")
+    unscored = pipeline.plan([llama.override, *QUICK, "evaluate.scorers=exact"])  # as a run's config.yaml has it
+    assert any("evaluate.expected=answer" in note for note in unscored.notes)
 
     labelled("yes")
     find_problem(problems("evaluate.scorers=exatc"), fixes=[{"evaluate.scorers": ["exact"]}])

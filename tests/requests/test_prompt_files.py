@@ -132,7 +132,7 @@ def test_a_task_is_sent_with_its_context(suffix, names):
     (note,) = read_prompts(name, "auto", None).notes
     assert re.findall(r'"(\w+)"', note) == [task, context]
     assert read_prompts(name, "auto", task).prompts == ["Sum up\n\nA tale", "Greet"]
-    _, prompts, notes, _ = read_prompts(name, "auto", None, [context])
+    _, prompts, notes, *_ = read_prompts(name, "auto", None, [context])
     assert (prompts, notes) == (["Sum up", "Greet"], ())
 
 

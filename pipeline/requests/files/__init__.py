@@ -61,7 +61,8 @@ def read_prompts(
     except UnreadableInput as error:
         subject = "Standard input" if file == STANDARD_INPUT else file
         raise Refused(Problem(f"{error}.", subject=subject)) from None
-    return GivenPrompts(origin, prompts, tuple(reader.notes()), reader.labels.finish(origin))
+    labels = reader.labels.finish(origin)
+    return GivenPrompts(origin, prompts, tuple(reader.notes()), labels, reader.labels.likely_column())
 
 
 def _too_many_prompts() -> UnreadableInput:

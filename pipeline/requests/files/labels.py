@@ -7,13 +7,14 @@ from typing import Any
 import msgspec
 
 from pipeline.errors import Problem, Refused, closest_match
-from pipeline.requests.files.columns import prompt_column_candidates
+from pipeline.requests.files.columns import normalize_name, prompt_column_candidates
 from pipeline.requests.messages import UnreadableInput
 from pipeline.spec.work import NO_LABEL, Label
 from pipeline.text import join_first, shorten
 
 _DEFAULT_COLUMN = "expected"
 _ID_COLUMN = "id"
+_LIKELY_COLUMNS = ("answer", "answers", "label", "target", "gold", "reference", "expected answer", "expected output")
 _MAX_NAMES = 1000  # the most names of columns that are remembered for a message
 
 
@@ -81,6 +82,12 @@ class LabelReader:
         if all(label == NO_LABEL for label in self._labels):
             return ()
         return self._labels
+
+    def likely_column(self) -> str | None:
+        """Returns a column that is not scored, though its name suggests right answers, or None."""
+        if self.has_column:
+            return None
+        return next((name for name in self._other_names if normalize_name(name) in _LIKELY_COLUMNS), None)
 
     def _label_index(self, names: Sequence[str], where: str) -> int | None:
         """Returns the index of the label column, or None if there is none. Raises UnreadableInput for several."""

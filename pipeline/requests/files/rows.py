@@ -161,7 +161,7 @@ class RowReader:
         if self._unsent_columns:
             names = join_first([*self._unsent_columns], _MAX_NAMES_SHOWN)
             note = f"The prompt file also has {names}, which the model is not given."
-            if not self.labels.has_column:
+            if not (self.labels.has_column or self.labels.likely_column()):
                 note += " If a column has the right answers, name it in evaluate.expected to score them."
             yield note
 

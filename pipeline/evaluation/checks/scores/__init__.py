@@ -11,7 +11,7 @@ from pipeline.evaluation.check import Check, CheckPlanContext, CheckRunContext, 
 from pipeline.evaluation.checks.scores.display import score_lines, wrong_row_lines
 from pipeline.evaluation.checks.scores.names import COUNT_SUFFIX, SCORE_PREFIX, is_field_score, is_score
 from pipeline.evaluation.checks.scores.planning import SCORE_NOTHING, SCORERS_KEY, plan_scores, score_conditions
-from pipeline.evaluation.checks.scores.reasoning import ReasoningRemover
+from pipeline.evaluation.checks.scores.reasoning import ReasoningRemover, is_reasoning_ruled_out
 from pipeline.evaluation.checks.scores.scoring import Scorers, ScoreTotals, load_scorers
 from pipeline.evaluation.metrics import Metric
 from pipeline.models import tokenizer
@@ -46,6 +46,11 @@ class ScoresCheck(Check):
         if not _has_answers_to_score(planning):
             return evaluation
         scores = plan_scores(planning.config, planning.prompts, planning.findings.notes)
+        if is_reasoning_ruled_out(planning):
+            planning.findings.notes.append(
+                "With a schema, a run answers at once, while a server lets this model reason first and may score "
+                "otherwise. To score what is served, turn reasoning off in prompts.template_args, or verify the server."
+            )
         return self.add_to_plan(evaluation, score_conditions(scores, planning.prompts), scores=scores)
 
     def describe(self, evaluation: EvaluationPlan) -> str:
@@ -77,7 +82,9 @@ def _has_answers_to_score(planning: CheckPlanContext) -> bool:
         return False
 
     has_labels = any(prompt.label.expected is not None for prompt in planning.prompts)
-    if not (has_labels or settings.expected or config.stated(SCORERS_KEY)):
+    if not (has_labels or settings.expected or config.changed(SCORERS_KEY)):
+        if config.stated(SCORERS_KEY):  # not refused, since a run's config.yaml states every default
+            planning.findings.notes.append("Nothing is scored, since no prompt has a right answer.")
         return False
     if planning.model.weights == RANDOM_WEIGHTS:
         planning.findings.notes.append("The answers of random weights mean nothing, so they are not scored.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from pipeline.evaluation.check import CheckPlanContext
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.requests.tools.assistant import parsed_turn
 from pipeline.requests.tools.detection import TemplateInspector
@@ -10,6 +11,20 @@ from pipeline.requests.tools.formats import OutputFormat
 from pipeline.runtime.stop_checker import StopChecker
 from pipeline.spec.record import Completion
 from pipeline.spec.work import Generation, Prompt
+
+
+def is_reasoning_ruled_out(planning: CheckPlanContext) -> bool:
+    """Returns whether the run's JSON schema keeps a model from reasoning that would reason in a server."""
+    generation = planning.config.settings.generation
+    tokenizer = planning.model.tokenizer
+    prompt = planning.prompts[0]
+    if not (generation.json_schema and tokenizer and prompt.templated):
+        return False
+    template = TemplateInspector(tokenizer, {})
+    if not template.reasoning:
+        return False
+    # A template turns reasoning off by closing it in the prompt.
+    return not template.prompt_tail(prompt.request(generation)).endswith(template.reasoning.closing)
 
 
 class ReasoningRemover:

@@ -5,7 +5,6 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 
 import numpy as np
 
@@ -18,7 +17,8 @@ from pipeline.spec.evaluation import ScoresPlan, row_name
 from pipeline.spec.work import Chat, Label
 
 _Z = 1.959964  # the normal quantile of a 95% interval
-_STUDENT_T = {1: 12.7062, 2: 4.3027, 3: 3.1824, 4: 2.7764}  # by degrees of freedom, where the series is too rough
+# The quantile of Student's t by degrees of freedom, where the series is too rough.
+_STUDENT_T = {1: 12.7062, 2: 4.3027, 3: 3.1824, 4: 2.7764, 5: 2.5706}
 
 
 class Scorers:
@@ -70,7 +70,7 @@ class ScoreTotals:
     """Collects the scores of rows, and gives a run's metrics."""
 
     def __init__(self) -> None:
-        self._values: defaultdict[str, array[float]] = defaultdict(partial(array, "d"))
+        self._values: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
 
     def add(self, scores: Mapping[str, float]) -> None:
         """Adds one row's scores."""
