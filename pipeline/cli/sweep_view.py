@@ -11,6 +11,7 @@ from pipeline.cli.terminal import Terminal
 from pipeline.report.columns import format_figure, format_metric, format_overrides, format_setting
 from pipeline.report.forecasts import FORECAST_COLUMNS, forecast_ranges, format_layout, is_too_slow
 from pipeline.report.rows import RunRow
+from pipeline.report.scores import score_names
 from pipeline.spec.plan import Plan, Stage
 from pipeline.text import format_bytes, pluralize, short_path
 
@@ -50,6 +51,7 @@ class SweepDisplay(StageDisplay, SweepObserver):
     def point_finished(self, row: RunRow) -> None:
         """Prints the point's status, its headline metrics and any error."""
         phrases = [row.status.replace("_", " ")]
+        phrases += [f"{name} {format_metric(row.metrics, name)}" for name in score_names(row)]
         for metric, template in _HEADLINE_METRICS.items():
             if metric in row.metrics:
                 phrases.append(template.format(format_metric(row.metrics, metric)))

@@ -24,6 +24,7 @@ from pipeline.report.columns import (
 )
 from pipeline.report.outputs import OutputComparison, compare_outputs
 from pipeline.report.rows import UNFINISHED, RunRow, differing_values
+from pipeline.report.scores import gaps_to_first
 from pipeline.store.files import to_json
 from pipeline.text import join_first, pluralize
 
@@ -211,7 +212,7 @@ class RunComparison:
         if not choice:
             return []
 
-        caveats = self._caveats()
+        caveats = [*choice.score_caveats, *self._caveats()]
         if choice.incomparable:
             return ["No run is named best", *caveats, "Or choose by a figure that is not timed, in select.objective."]
         if not choice.best:
@@ -234,6 +235,8 @@ class RunComparison:
             tied = ", ".join(f"{row.name} ({format_figure(row.metrics[objective])})" for row in choice.ties)
             if objective + SPREAD_SUFFIX in best.metrics:
                 sentences.append(f"It is a tie with {tied}: the difference is within the measured noise.")
+            elif any(row.metrics[objective] != best.metrics[objective] for row in choice.ties):
+                sentences.append(f"It is a tie with {tied}: the difference is within chance.")
             else:
                 sentences.append(f"It is a tie with {tied}: the figures are equal.")
 
@@ -301,6 +304,7 @@ class RunComparison:
                 "path": str(self.path),
                 "best": self.best.number if self.best else None,
                 "ties": [row.number for row in ties],
+                "score_changes": [gap.as_json() for gap in gaps_to_first(self.rows)],
                 "runs": [_row_json(row) for row in self.rows],
             }
         )

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pipeline.config.schema import SelectSettings
 from pipeline.errors import Problem, ProblemCollector, closest_match
 from pipeline.evaluation.checks import find_check_of_metric, get_metric, is_accuracy, planned_checks
 from pipeline.evaluation.checks.agreement import MAX_FAITHFUL_KL
+from pipeline.evaluation.checks.scores.names import COUNT_SUFFIX, HIGH_SUFFIX, LOW_SUFFIX, SCORE_PREFIX, is_score
 from pipeline.evaluation.checks.speed import THROUGHPUT_PER_DEVICE
 from pipeline.evaluation.metrics import (
     ACCEPTANCE_RATE,
@@ -19,10 +20,13 @@ from pipeline.evaluation.metrics import (
 )
 from pipeline.planning.bounds import Bound, bounds_of
 from pipeline.report.rows import RunRow
+from pipeline.report.scores import ScoreGap, comparable_groups, gaps_to_most_accurate, score_gap, score_names
 from pipeline.spec.plan import Plan
 from pipeline.text import common_prefix_len, join_first
 
 _DEFAULT_BOUND = Bound("kl", "max", MAX_FAITHFUL_KL)  # the bound when `select` names no accuracy metric
+_MAX_UNDECIDED_SHOWN = 3
+_MAX_SCORES_LISTED = 12
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,10 @@ class RunChoice:
     ties: Sequence[RunRow] = ()
     noise_measured: bool = False  # every qualifying run has a spread for the objective
     incomparable: bool = False  # several runs qualify, but they shared cores, so their timings cannot rank them
+    is_held_to_labels: bool = False  # a run must score no worse than the most accurate one, within chance
+    # The runs that score below the most accurate one by no more than chance. The best may be among them.
+    undecided: Sequence[ScoreGap] = ()
+    has_unlike_scores: bool = False  # some runs differ in their labelled rows or their scorers
 
     @property
     def extreme(self) -> str:
@@ -46,9 +54,30 @@ class RunChoice:
     @property
     def bounds_clause(self) -> str:
         """Returns " with " and the bounds, to end a sentence with, or an empty string if there are none."""
-        if not self.bounds:
+        conditions = list(map(str, self.bounds))
+        if self.is_held_to_labels:
+            conditions.append("scores within chance of the most accurate run's")
+        if not conditions:
             return ""
-        return f" with {', '.join(map(str, self.bounds))}"
+        return f" with {', '.join(conditions)}"
+
+    @property
+    def score_caveats(self) -> list[str]:
+        """Returns sentences on what the labelled rows cannot show. They quote nothing from the prompt file."""
+        caveats = []
+        best_first = sorted(self.undecided, key=lambda gap: gap.row is not self.best)
+        for gap in best_first[:_MAX_UNDECIDED_SHOWN]:
+            caveats.append(f"The sample is too small to tell {gap.row.name} from {gap.reference.name}. Its {gap}.")
+        if len(best_first) > _MAX_UNDECIDED_SHOWN:
+            others = dict.fromkeys(gap.row.name for gap in best_first[_MAX_UNDECIDED_SHOWN:])
+            caveats.append(f"It is also too small to show a loss in {join_first(list(others))}.")
+        if best_first and best_first[0].row is self.best and self.is_held_to_labels:
+            gap = best_first[0]
+            floor = math.floor(gap.change.before * 1000) / 1000
+            caveats.append(f"Label more rows, or allow no loss with select.min.{gap.change.metric}={floor:g}.")
+        if self.has_unlike_scores:
+            caveats.append("Scores are compared row by row only among runs with the same rows, labels and scorers.")
+        return caveats
 
 
 def select_metrics(select: SelectSettings) -> list[str]:
@@ -73,7 +102,11 @@ def expected_metrics(plans: Sequence[Plan], select: SelectSettings) -> list[str]
     names = [metric.name for metric in declared]
     names += [metric.name + SPREAD_SUFFIX for metric in declared if metric.is_timed]
     # A task's scores cannot be declared ahead, but its check recognises their names.
-    names += [name for name in select_metrics(select) if any(check.find_metric(name) for check in checks)]
+    selected = [name for name in select_metrics(select) if not name.startswith(SCORE_PREFIX)]
+    names += [name for name in selected if any(check.find_metric(name) for check in checks)]
+    for scores in filter(None, (evaluation.scores for evaluation in evaluations)):
+        for name in (*scores.metrics, *scores.json_fields.values()):
+            names += [name, name + COUNT_SUFFIX, name + LOW_SUFFIX, name + HIGH_SUFFIX]
     if any(plan.speculation for plan in plans):
         names += [ACCEPTANCE_RATE.name, DRAFT_TOKENS.name]
     if any(plan.prefix_reuse for plan in plans):
@@ -100,6 +133,9 @@ def _advice_for_unmeasured(metric: str, measured: Collection[str]) -> str:
     check = find_check_of_metric(metric)
     if check and check not in map(find_check_of_metric, measured):
         return check.how_to_enable
+    if metric.startswith(SCORE_PREFIX):
+        scores = list(dict.fromkeys(filter(is_score, measured)))
+        return f"Name one of {join_first(scores, _MAX_SCORES_LISTED)}, or add its scorer to evaluate.scorers"
     most_alike_first = sorted(measured, key=lambda name: -common_prefix_len(name, metric))
     suggestion = closest_match(metric, measured) or join_first(most_alike_first) or "evaluate=default"
     return f"Try {suggestion}"
@@ -148,27 +184,46 @@ def choose_best(rows: Sequence[RunRow], select: SelectSettings, *, is_measured: 
     if not _names_accuracy_metric(select) and any("kl" in row.metrics for row in rows):
         bounds.append(_DEFAULT_BOUND)
 
+    candidates = [row for row in rows if row.failed_no_check]
+    gaps = gaps_to_most_accurate(candidates, objective if is_score(objective) else None)
+    choice = RunChoice(
+        objective,
+        highest,
+        bounds,
+        excluded,
+        is_held_to_labels=not _names_score(select) and len(candidates) > 1 and any(map(score_names, candidates)),
+        undecided=[gap for gap in gaps if gap.change.is_within_chance],
+        has_unlike_scores=len(comparable_groups(candidates)) > 1,
+    )
+
     qualifying = [row for row in rows if row.number not in excluded]
     if not qualifying:
-        return RunChoice(objective, highest, bounds, excluded)
+        return choice
     timed_on_shared_cores = get_metric(objective).is_timed and any(row.side_by_side for row in qualifying)
     if len(qualifying) > 1 and timed_on_shared_cores:
-        return RunChoice(objective, highest, bounds, excluded, incomparable=True)
+        return replace(choice, incomparable=True)
 
     best, *others = sorted(qualifying, key=lambda row: row.metrics[objective], reverse=highest)
     ties = [row for row in others if _is_within_noise(objective, best, row)]
     noise_measured = all(objective + SPREAD_SUFFIX in row.metrics for row in qualifying)
-    return RunChoice(objective, highest, bounds, excluded, best=best, ties=ties, noise_measured=noise_measured)
+    return replace(choice, best=best, ties=ties, noise_measured=noise_measured)
 
 
 def _is_within_noise(metric: str, first: RunRow, second: RunRow) -> bool:
-    """Returns whether two runs' figures differ by no more than their measured spreads allow."""
+    """Returns whether two runs' figures differ by no more than their measured spreads, or their rows, allow."""
+    gap = score_gap(metric, second, first) if is_score(metric) else None
+    if gap:
+        return gap.change.is_within_chance
     difference = abs(first.metrics[metric] - second.metrics[metric])
     return difference <= noise_margin(metric, first.metrics, second.metrics)
 
 
 def _names_accuracy_metric(select: SelectSettings) -> bool:
     return any(map(is_accuracy, select_metrics(select)))
+
+
+def _names_score(select: SelectSettings) -> bool:
+    return any(is_accuracy(name) for name in select_metrics(select) if name.startswith(SCORE_PREFIX))
 
 
 def _find_exclusions(rows: Sequence[RunRow], select: SelectSettings, *, is_measured: bool) -> dict[int, str]:
@@ -182,6 +237,9 @@ def _find_exclusions(rows: Sequence[RunRow], select: SelectSettings, *, is_measu
     def remaining_rows() -> list[RunRow]:
         return [row for row in rows if row.number not in excluded]
 
+    # A few labels cannot show that a point is good, so their rule adds to the bound on KL and does not replace it.
+    if is_measured and not _names_score(select):
+        excluded = _exclude_lower_scores([row for row in rows if row.failed_no_check]) | excluded
     if is_measured and not _names_accuracy_metric(select):
         excluded |= _exclude_inaccurate(remaining_rows())
         excluded |= _exclude_quantized_without_kl(remaining_rows())
@@ -210,7 +268,22 @@ def _exclude_inaccurate(rows: Sequence[RunRow]) -> dict[int, str]:
             continue
         miss = _DEFAULT_BOUND.describe_miss(row.metrics)
         if miss:
-            excluded[row.number] = f"{miss}. To accept a larger loss, state {_DEFAULT_BOUND.key}"
+            keys = [_DEFAULT_BOUND.key, *(f"select.min.{name}" for name in score_names(row)[:1])]
+            excluded[row.number] = f"{miss}. To accept a larger loss, state {' or '.join(keys)}"
+    return excluded
+
+
+def _exclude_lower_scores(rows: Sequence[RunRow]) -> dict[int, str]:
+    """Returns a reason, by row number, for each row that scores below the most accurate by more than chance.
+
+    If any row has scores, a row without them is excluded too.
+    """
+    if not any(map(score_names, rows)):
+        return {}
+    excluded = {row.number: "it was not scored on labels, and another run was" for row in rows if not score_names(row)}
+    for gap in gaps_to_most_accurate(rows):
+        if not gap.change.is_within_chance:
+            excluded.setdefault(gap.row.number, f"{gap}. To accept that, state select.min.{gap.change.metric}")
     return excluded
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from pipeline.report import RunComparison
 from pipeline.report.rows import RunRow
+from pipeline.report.scores import fixed_and_broken_section
 from pipeline.text import Line, Section, join_first, short_path, shorten
 
 _BRIEF_VALUE_CHARS = 60
@@ -13,6 +14,8 @@ _MAX_RUNS_NAMED = 12
 def comparison_sections(comparison: RunComparison, *, brief: bool = False) -> list[Section]:
     """Returns the sections that have something to say. `brief` suits a terminal: numbers for runs, and short values."""
     sections = [_exclusions_section(comparison, brief=brief)]
+    if comparison.outputs:  # a report that withholds the answers withholds the rows' ids too
+        sections.append(fixed_and_broken_section(comparison.rows))
     if brief and not comparison.is_sweep:
         sections.append(_folders_section(comparison))
     sections += [
