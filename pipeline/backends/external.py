@@ -9,6 +9,8 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 from pipeline.backends.base import Runner
+from msgspec.structs import replace
+
 from pipeline.errors import RequestFailed
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.runtime.stop_checker import StopChecker
@@ -129,6 +131,7 @@ class _SubmittedRequest(NamedTuple):
 
     tracker: AnswerTracker | None = None  # None for a scoring request
     abort: Callable[[], None] = lambda: None
+    queue_time_s: float = 0.0  # how long it waited to be handed to the engine
 
 
 class ExternalRuntime(ABC):
@@ -145,6 +148,7 @@ class ExternalRuntime(ABC):
         self._tokenizer = tokenizer
         self._max_running = engine.limits.max_batch_size
         self._waiting: dict[int, Request] = {}
+        self._arrival_times: dict[int, float] = {}  # of the waiting requests, by `time.perf_counter`
         self._running: dict[int, _SubmittedRequest] = {}
 
     @abstractmethod
@@ -174,6 +178,10 @@ class ExternalRuntime(ABC):
         """Returns 0, since the engine does not say which of its requests are running."""
         return 0
 
+    @property
+    def kv_cache_usage(self) -> None:
+        """Returns None, since the engine does not say how full its KV cache is."""
+
     def reported_kv_cache_tokens(self) -> int | None:
         """Returns the tokens that the engine says its KV cache holds, or None if it does not say."""
         return None
@@ -181,10 +189,12 @@ class ExternalRuntime(ABC):
     def submit(self, request_id: int, request: Request) -> None:
         """Queues a request. A later `step` hands it to the engine."""
         self._waiting[request_id] = request
+        self._arrival_times[request_id] = time.perf_counter()
 
     def cancel(self, request_id: int) -> None:
         """Drops a waiting request, or aborts a running one."""
         self._waiting.pop(request_id, None)
+        self._arrival_times.pop(request_id, None)
         if request_id in self._running:
             self._running.pop(request_id).abort()
 
@@ -210,6 +220,7 @@ class ExternalRuntime(ABC):
 
     def _admit(self, request_id: int, request: Request) -> ScoreOutput | None:
         """Starts a request, and counts it as running. Returns the scores instead, if the engine gives them at once."""
+        queue_time_s = time.perf_counter() - self._arrival_times.pop(request_id)
         if isinstance(request, ScoreRequest):
             scores = self._start_scoring(request_id, request)
             if not scores:
@@ -219,7 +230,7 @@ class ExternalRuntime(ABC):
         stop_checker = StopChecker(request, self._engine.end_token_ids, self._tokenizer)
         tracker = AnswerTracker(request, stop_checker, self.library)
         abort = self._start_request(request_id, request, stop_checker)
-        self._running[request_id] = _SubmittedRequest(tracker, abort)
+        self._running[request_id] = _SubmittedRequest(tracker, abort, queue_time_s)
         return None
 
     def _collect_updates(self) -> list[tuple[int, RequestUpdate | RequestFailed]]:
@@ -231,6 +242,8 @@ class ExternalRuntime(ABC):
             update = self._process_output(request_id, output)
             if not update:
                 continue
+            if isinstance(update, GenerateOutput):
+                update = replace(update, queue_time_s=self._running[request_id].queue_time_s)
             updates.append((request_id, update))
             if not isinstance(update, PartialOutput):
                 self.cancel(request_id)  # the engine does not know every tokenization of a stop string

@@ -90,3 +90,4 @@ class StepUpdates:
 
     updates: Sequence[tuple[int, RequestUpdate | Failed]]
     num_waiting_in_batch: int = 0  # requests that the batch has places for, but that are not running
+    kv_cache_usage: float | None = None  # the share of the KV cache that running requests hold, if that is known

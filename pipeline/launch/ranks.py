@@ -108,6 +108,11 @@ class Ranks:
         """Returns the replicas that take requests. Those that an engine starts itself all fail together."""
         return len(self._live_replicas()) * self._plan.replicas // self._plan.num_jobs
 
+    def kv_cache_usage(self) -> float:
+        """Returns the share of the live replicas' KV caches that running requests hold, as far as they report it."""
+        shares = [replica.kv_cache_usage or 0.0 for replica in self._live_replicas()]
+        return sum(shares) / len(shares) if shares else 0.0
+
     @property
     def kv_cache_tokens(self) -> int | None:
         """Returns the tokens that a replica's KV cache holds, if the engine sized that itself and has said."""
@@ -221,6 +226,7 @@ class Ranks:
                 if isinstance(new_update, Failed):
                     failed_ids.append(request_id)
             replica.num_waiting_in_batch = message.num_waiting_in_batch
+            replica.kv_cache_usage = message.kv_cache_usage
             replica.reset_stall_deadline()
 
         for request_id in failed_ids:  # a replacement replica whose tokens diverged is still generating

@@ -85,6 +85,7 @@ class RunningReplica:
         self.pending: dict[int, PendingRequest] = {}  # the unanswered requests, by id
         self.num_assigned = 0
         self.num_waiting_in_batch = 0  # the number that rank 0 last reported
+        self.kv_cache_usage: float | None = None  # likewise
         self.recent_prefixes = RecentPrefixes()
         self.failure: Failed | None = None
         self._stall_timeout_s = stall_timeout_s

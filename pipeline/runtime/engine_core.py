@@ -48,6 +48,10 @@ class Runtime(Protocol):
     def num_waiting_in_batch(self) -> int:
         """Returns how many requests the batch has places for, but that are not running. 0 if that is not known."""
 
+    @property
+    def kv_cache_usage(self) -> float | None:
+        """Returns the share of the KV cache that running requests hold, or None if that is not known."""
+
     def submit(self, request_id: int, request: Request) -> None:
         """Queues a request."""
 

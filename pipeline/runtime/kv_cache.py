@@ -24,6 +24,10 @@ class KvCache(Protocol):
     prefill_chunk: int | None
     pending_copies: list[BlockCopy]  # the copies to make before the next forward pass
 
+    @property
+    def usage(self) -> float:
+        """Returns the share of the cache that sequences hold, from 0 to 1. A prefix that is only cached is free."""
+
     def allocate(self, request: RequestState, running: Collection[RequestState]) -> bool:
         """Finds room for all of a request's tokens, and sets `num_cached_tokens` to the prefix that is reused.
 

@@ -115,4 +115,5 @@ def _final_output(request: RequestState) -> FinalOutput:
         num_draft_tokens=request.num_draft_tokens,
         num_accepted_tokens=request.num_accepted_tokens,
         preemptions=request.num_preemptions,
+        queue_time_s=request.queue_time_s,
     )

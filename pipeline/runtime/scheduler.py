@@ -77,6 +77,11 @@ class Scheduler:
             num_running += 1
         return min(len(self._requests), self._limits.max_batch_size) - num_running
 
+    @property
+    def kv_cache_usage(self) -> float:
+        """Returns the share of the KV cache that running requests hold."""
+        return self._cache.usage
+
     def submit(self, request_id: int, request: Request) -> None:
         """Adds a request to the waiting queue."""
         state = RequestState(request_id, request, next(self._arrival_counter))
@@ -269,6 +274,7 @@ class Scheduler:
         is_resuming = request.num_preemptions or request.num_output_tokens
         if not is_resuming:
             request.num_reused_tokens = request.sequences[0].num_cached_tokens
+            request.queue_time_s = time.perf_counter() - request.arrival_time
         self._request_table.add(request)
         self._num_spare_rows -= request.group.max_num_seqs
         self._num_spare_returned_rows -= _num_returned_rows(request)

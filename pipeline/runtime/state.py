@@ -1,5 +1,6 @@
 """The scheduler's record of each request, and of the request's sequences."""
 
+import time
 from dataclasses import dataclass, field
 
 from pipeline.runtime.sequences import SequenceGroup
@@ -25,6 +26,7 @@ class RequestState:
     request_id: int
     request: Request
     arrival_order: int  # how many requests were submitted before this one
+    arrival_time: float = field(default_factory=time.perf_counter)
     join_time: float = 0.0  # when it got a place in the batch, by `time.perf_counter`
     batch_index: int = -1  # its place in the batch, below max_batch_size; -1 until it has one
     finished: bool = False  # the request has ended or was cancelled
@@ -42,6 +44,7 @@ class RequestState:
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
     num_preemptions: int = 0
+    queue_time_s: float = 0.0
 
     def set_group(self, group: SequenceGroup) -> None:
         """Gives the request its sequence group, and a first sequence that holds the prompt."""

@@ -45,8 +45,13 @@ class AsyncEngine:
         max_queue: int,
         count_replicas: Callable[[], int] = lambda: 1,
         count_waiting_in_batch: Callable[[], int] = lambda: 0,
+        kv_cache_usage: Callable[[], float] | None = None,
     ) -> None:
-        """Takes two callbacks, which count the live replicas and the sequences that wait inside a batch."""
+        """Takes callbacks for the live replicas, the sequences that wait inside a batch, and the KV cache's use.
+
+        The last is None for an engine that does not report it.
+        """
+        self.kv_cache_usage = kv_cache_usage
         self.preprocessor = preprocessor
         self.count_replicas = count_replicas
         self.num_admitted = 0  # the number of sequences that are running or waiting
@@ -85,11 +90,13 @@ class AsyncEngine:
         )
 
     @contextmanager
-    def generate(self, requests: Sequence[GenerateRequest]) -> Iterator[OutputBatches]:
+    def generate(
+        self, requests: Sequence[GenerateRequest], on_finish: Callable[[GenerateOutput], None] = lambda _: None
+    ) -> Iterator[OutputBatches]:
         """Submits the requests at once, and yields an iterator over batches of their outputs.
 
-        A sequence stops counting against the limit when the engine finishes it, even if its outputs are unread.
-        Leaving the block cancels the unfinished sequences. Raises as `check_capacity` does.
+        A sequence stops counting against the limit when the engine finishes it, even if its outputs are unread, and
+        `on_finish` is called then. Leaving the block cancels the unfinished sequences. Raises as `check_capacity` does.
         """
         self.check_capacity(len(requests))
         queue = _OutputQueue(requests, self.preprocessor.tokenizer)
@@ -99,6 +106,7 @@ class AsyncEngine:
             """Frees a finished sequence's place, and queues the update for the client."""
             if isinstance(update, GenerateOutput) and unfinished.pop(index, None) is not None:
                 self.num_admitted -= 1
+                on_finish(update)
             queue.put(index, update)
 
         try:

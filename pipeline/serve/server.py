@@ -215,10 +215,12 @@ def _create_async_engine(plan: Plan, ranks: Ranks, max_queue: int) -> AsyncEngin
     """Returns the queue in front of the loaded ranks, with the plan's settings as the defaults for requests."""
     model_tokenizer = tokenizer.from_files(plan.tokenizer_files)
     preprocessor = RequestPreprocessor(plan.engine, plan.generation, settings_of(plan).prompts, model_tokenizer)
+    reports_kv_cache = get_backend(plan.engine.backend).runner.uses_our_scheduler
     return AsyncEngine(
         preprocessor,
         ranks,
         max_queue,
         count_replicas=ranks.count_live_replicas,
         count_waiting_in_batch=lambda: sum(replica.num_waiting_in_batch for replica in ranks.replicas),
+        kv_cache_usage=ranks.kv_cache_usage if reports_kv_cache else None,
     )

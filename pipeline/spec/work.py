@@ -220,6 +220,7 @@ class GenerateOutput(Frozen, frozen=True):
     num_draft_tokens: int = 0  # draft tokens that speculation proposed
     num_accepted_tokens: int = 0  # draft tokens that were accepted
     preemptions: int = 0  # times that the request was evicted from a full KV cache, and later recomputed
+    queue_time_s: float = 0.0  # from reaching its replica to the start of its first prefill
 
 
 class ScoreOutput(Frozen, frozen=True):

@@ -172,8 +172,10 @@ def _run_step_loop(runtime: Runtime, control: ControlLink, address: str) -> None
                     return
 
         updates = runtime.step()
-        if updates or time.monotonic() - last_send_time > _HEARTBEAT_INTERVAL_S:
-            link.send(StepUpdates(updates, runtime.num_waiting_in_batch))
+        is_heartbeat_due = time.monotonic() - last_send_time > _HEARTBEAT_INTERVAL_S
+        # A cancellation gives no update, and an idle rank sends no heartbeat to say that the cache is free again.
+        if updates or is_heartbeat_due or not runtime.busy:
+            link.send(StepUpdates(updates, runtime.num_waiting_in_batch, runtime.kv_cache_usage))
             last_send_time = time.monotonic()
 
 

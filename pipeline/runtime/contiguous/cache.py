@@ -22,12 +22,18 @@ class ContiguousKvCache:
         self.prefill_chunk: int | None = prefill_chunk
         self._max_seq_len = limits.max_seq_len
         self._reuse_policy = reuse_policy
+        self._num_slots = limits.slots
         self._slots = SlotPool(limits.slots)
         self.pending_copies = self._slots.pending_copies
         self._running_prompts: dict[RequestState, SlotPrefix] = {}  # running requests' prompts that others may copy
         # For each slot in use, how many leading positions are known to hold no NaN. Only those are reused: these
         # engines multiply masked positions by zero, so one token's NaN spoils the earlier tokens of its step too.
         self._num_finite = [0] * limits.slots
+
+    @property
+    def usage(self) -> float:
+        """Returns the share of the slots that sequences hold."""
+        return 1 - self._slots.num_free / self._num_slots
 
     def allocate(self, request: RequestState, running: Collection[RequestState]) -> bool:
         """Gives each of a request's sequences a slot, which begins with any reused prefix. Always returns True.

@@ -26,6 +26,11 @@ class SlotPool:
         self._use_counter = count()
         self.pending_copies: list[BlockCopy] = []  # the copies to make, in order, before the next step
 
+    @property
+    def num_free(self) -> int:
+        """Returns how many slots no sequence holds."""
+        return len(self._free)
+
     def allocate(self, min_slot: int = 0, source: int | None = None, num_tokens: int = 0) -> int:
         """Takes and returns the lowest free slot from `min_slot` on, and queues a copy of `num_tokens` from `source`.
 

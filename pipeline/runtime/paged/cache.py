@@ -49,6 +49,11 @@ class PagedKvCache:
         # step's copies come first, so they can read only the tokens before the offset.
         self._write_offsets: dict[int, int] = {}
 
+    @property
+    def usage(self) -> float:
+        """Returns the share of the blocks that sequences hold."""
+        return 1 - self.pool.num_free / self._num_blocks
+
     def allocate(self, request: RequestState, running: Collection[RequestState]) -> bool:
         """Gives blocks to a request's sequences, starting with any cached prefix. Returns False if it has to wait."""
         first, *other_beams = request.sequences

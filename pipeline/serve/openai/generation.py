@@ -54,7 +54,7 @@ class GenerationRoute(Generic[BodyT]):
             return
 
         # A cheap request gets here without yielding, so the first of a burst does not wait for the rest to be read.
-        with self._engine.generate(prepared.requests) as batches:
+        with self._engine.generate(prepared.requests, self._metrics.record_sequence) as batches:
             formatter = prepared.formatter
             stats.usage = formatter.usage
             self._metrics.prompt_tokens.inc(formatter.usage.prompt_tokens)

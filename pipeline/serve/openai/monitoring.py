@@ -19,6 +19,7 @@ from starlette.types import Scope
 from pipeline.serve.async_engine import AsyncEngine
 from pipeline.serve.openai.errors import ErrorInfo
 from pipeline.serve.openai.formatting import TokenUsage
+from pipeline.spec.work import GenerateOutput
 from pipeline.text import MIB
 
 STATS_SCOPE_KEY = "request_stats"
@@ -28,6 +29,7 @@ _NUM_OLD_LOGS = 3
 _VALID_REQUEST_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 _LOGGABLE_PARAM = re.compile(r"[A-Za-z0-9_.\[\]]{1,64}")  # the name of an unknown field is the client's own text
 _LATENCY_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+_TOKEN_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 1, 2.5, 5, 10)
 _log = logging.getLogger(__name__)
 
 
@@ -104,6 +106,18 @@ class ServerMetrics:
             buckets=_LATENCY_BUCKETS_S,
             registry=registry,
         )
+        self.tpot = Histogram(
+            "pipeline_request_time_per_output_token_seconds",
+            "Mean time between the tokens of each finished sequence",
+            buckets=_TOKEN_BUCKETS_S,
+            registry=registry,
+        )
+        self.queue_time = Histogram(
+            "pipeline_request_queue_time_seconds",
+            "Time that each finished sequence waited for its first prefill",
+            buckets=_LATENCY_BUCKETS_S,
+            registry=registry,
+        )
 
         gauges = (
             ("pipeline_replicas", "Replicas that are alive", engine.count_replicas),
@@ -112,6 +126,16 @@ class ServerMetrics:
         )
         for name, description, read_value in gauges:
             Gauge(name, description, registry=registry).set_function(read_value)
+        if engine.kv_cache_usage:
+            usage = Gauge("pipeline_kv_cache_usage_perc", "Share of the KV cache in use, 0 to 1", registry=registry)
+            usage.set_function(engine.kv_cache_usage)
+
+    def record_sequence(self, output: GenerateOutput) -> None:
+        """Adds the engine's timings of a finished sequence. One with a single token has no time per token."""
+        self.queue_time.observe(output.queue_time_s)
+        times = output.step_times
+        if len(times) > 1:
+            self.tpot.observe((times[-1] - times[0]) / (len(times) - 1))
 
     def record_finished(self, stats: RequestStats) -> None:
         """Adds a request that has ended, in any way, to the metrics."""
