@@ -1,4 +1,4 @@
-# What the engine is built to hold. A number is a promise: work beyond it is refused. `auto` follows the work.
+# What the engine holds. A number is a promise: work beyond it is refused. `auto` follows the work.
 max_batch_size: auto
 max_input_len: auto
 max_seq_len: auto

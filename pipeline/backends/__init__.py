@@ -6,7 +6,7 @@ backend is cheap, since heavy libraries load only when they are used.
 """
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -59,6 +59,7 @@ __all__ = [
     "default_backend",
     "fixed_settings",
     "get_backend",
+    "has_fixed_limits",
     "kv_pool_of",
     "launched_layout",
     "overflows_float16",
@@ -143,6 +144,11 @@ def kv_pool_of(engine: EngineSpec) -> KvPool | None:
     return kv_pool(engine) if kv_pool else None
 
 
+def has_fixed_limits(engine: EngineSpec) -> bool:
+    """Returns whether the limits are built into the engine, so that other limits need another build."""
+    return get_backend(engine.backend).builder is not None and not engine.takes_any_limits
+
+
 def fixed_settings(engine: EngineSpec) -> dict[str, Any]:
     """Returns the settings that an engine fixes, by dotted key."""
     settings: dict[str, Any] = {
@@ -163,8 +169,10 @@ def fixed_settings(engine: EngineSpec) -> dict[str, Any]:
     return settings
 
 
-def rebuild_advice(config: Config, engine: EngineSpec, engine_dir: str | None) -> str:
-    """Returns advice with the command that builds the engine in `engine_dir` again, for another GPU or library.
+def rebuild_advice(
+    config: Config, engine: EngineSpec, engine_dir: str | None, changes: Mapping[str, Any] | None = None
+) -> str:
+    """Returns advice with the command that builds the engine in `engine_dir` again, here or with `changes`.
 
     If the folder has no readable manifest, the advice is only to drop `engine=`.
     """
@@ -178,5 +186,6 @@ def rebuild_advice(config: Config, engine: EngineSpec, engine_dir: str | None) -
     }
     settings |= {"model.source": source.name, "model.revision": source.revision, "model.adapter": source.adapter}
     settings |= fixed_settings(engine)
+    settings |= changes or {}
     overrides = [cite(key, value) for key, value in settings.items() if value is not None]
     return f"Build it again with `{shlex.join(['pipeline', 'build', *overrides])}`"

@@ -360,6 +360,16 @@ class Backend(ABC):
             if config.values[key] > limit:
                 findings.add(config.problem(key, f"exceeds the model's {limit} {unit}", {key: limit}, limit=limit))
 
+    def seq_len_thresholds(self, config: Config, engine: EngineSpec) -> list[int]:
+        """Returns the lengths that `max_seq_len` cannot cross without changing how short requests are answered.
+
+        Our scheduler picks LongRoPE's factors for each sequence. Other engines pick them once, by their limit.
+        """
+        scaling = engine.model.rope.scaling if engine.model.rope else None
+        if scaling and scaling.kind == "longrope" and not self.runner.uses_our_scheduler:
+            return [scaling.original_positions]
+        return []
+
     def lacks_gpu_to_plan(self, config: Config, engine: EngineSpec, device: Device) -> bool:
         """Returns whether `check_engine` refuses the plan because no GPU is present or named."""
         return False

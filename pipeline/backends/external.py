@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
-from pipeline.backends.base import Runner
 from msgspec.structs import replace
 
+from pipeline.backends.base import Runner
 from pipeline.errors import RequestFailed
 from pipeline.models.tokenizer import Tokenizer
 from pipeline.runtime.stop_checker import StopChecker
@@ -179,8 +179,9 @@ class ExternalRuntime(ABC):
         return 0
 
     @property
-    def kv_cache_usage(self) -> None:
+    def kv_cache_usage(self) -> float | None:
         """Returns None, since the engine does not say how full its KV cache is."""
+        return None
 
     def reported_kv_cache_tokens(self) -> int | None:
         """Returns the tokens that the engine says its KV cache holds, or None if it does not say."""

@@ -176,9 +176,9 @@ def _describe_engine(manifest: Manifest) -> str:
         f"tp {engine.parallel.tp} × pp {engine.parallel.pp}",
         engine.precision,
         f"{engine.backend} for {engine.target}" if engine.target else engine.backend,
-        f"batch {engine.limits.max_batch_size:,}",
-        f"sequence {engine.limits.max_seq_len:,}",
     ]
+    if not engine.takes_any_limits:
+        phrases += [f"batch {engine.limits.max_batch_size:,}", f"sequence {engine.limits.max_seq_len:,}"]
     if engine.limits.max_beam_width > 1:
         phrases.append(f"beams {engine.limits.max_beam_width}")
     return " · ".join(phrases)

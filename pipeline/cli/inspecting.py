@@ -80,7 +80,9 @@ def _show_engine(terminal: Terminal, manifest: Manifest, engine: EngineSpec) -> 
         return
     terminal.field("ranks", describe_layout(engine.checkpoint))
     terminal.field("dtype", engine.precision)
-    terminal.field("limits", describe_limits(engine.limits))
+    terminal.field(
+        "limits", "any, chosen when it is loaded" if engine.takes_any_limits else describe_limits(engine.limits)
+    )
     versions = [f"{name} {version}" for name, version in engine.versions.items()]
     terminal.field("backend", " · ".join([engine.backend, *versions]))
     if engine.target:

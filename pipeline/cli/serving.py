@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Mapping
 
 from pipeline.cli.command_line import CommandLine
+from pipeline.cli.plan_view import describe_limits
 from pipeline.cli.run_view import StageDisplay
 from pipeline.config.plugins import job_environment
 from pipeline.serve.export import export
@@ -53,6 +54,8 @@ def export_command(line: CommandLine) -> int:
     terminal.print()
     terminal.heading(f"Exported to {short_path(folder)}")
     terminal.field("needs", "\n".join(exported.needs))
+    if exported.limits:
+        terminal.field("limits", describe_limits(exported.limits))
     if not exported.run:
         terminal.field("results", "none, since no run was given")
     elif exported.has_answers:

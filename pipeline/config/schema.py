@@ -91,7 +91,7 @@ _PoolTokens = Annotated[int, Meta(ge=1, le=2**31 - 64)]  # slots in a pool are n
 
 
 class LimitSettings(Frozen, frozen=True):
-    """The largest work that the engine is built for."""
+    """The largest work that the engine takes."""
 
     max_batch_size: Auto | Positive = "auto"  # The most requests that run at once. Others wait in a queue.
     max_input_len: Auto | Positive = "auto"  # The most tokens in a prompt.

@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple, TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from pipeline.backends import has_fixed_limits
 from pipeline.config import Config
 from pipeline.config.schema import EvaluateSettings, Settings
 from pipeline.errors import Fix, Problem, Refused
@@ -78,7 +79,7 @@ class CheckPlanContext:
             advice = f"Try a lower {key}"
             raise Refused(Problem(cause, advice=advice, value=seq_len, limit=max_positions, subject=subject))
 
-        if not self.config.settings.engine:  # the engine is yet to be built, so the settings can raise its limits
+        if not (self.config.settings.engine and has_fixed_limits(self.engine)):  # the settings can raise the limits
             limits = FixedLimits.from_config(self.config, self.engine.model)
         name, num_tokens = list(exceeded.items())[-1]
         cause = f"needs {num_tokens:,} tokens, which exceeds {limits.cite(name)}"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from pipeline.backends import plan_ranks
+from pipeline.backends import has_fixed_limits, plan_ranks
 from pipeline.config import Config
 from pipeline.forecast import Deployment, Forecaster
 from pipeline.launch.planning import plan_launch
@@ -15,8 +15,9 @@ from pipeline.planning.draft import DraftModel, plan_draft
 from pipeline.planning.engine import engine_factory, published_quantization_notes
 from pipeline.planning.experts import check_expert_parallelism
 from pipeline.planning.hardware import ResolvedHardware, check_devices
-from pipeline.planning.kv_cache import PoolBudget, plan_kv_cache, with_pool_size
+from pipeline.planning.kv_cache import PoolBudget, free_gpu_bytes, plan_kv_cache, with_pool_size
 from pipeline.planning.model import ResolvedModel
+from pipeline.planning.server_length import ServerLength, ServerPurpose
 from pipeline.planning.sizing import LayoutSearch
 from pipeline.planning.speculation import check_exactness, check_speculation, plan_prefix_reuse
 from pipeline.planning.workload import ResolvedWorkload
@@ -72,11 +73,13 @@ def plan_engine(
     *,
     until: Stage | None,
     is_trial: bool,
+    server: ServerPurpose | None,
 ) -> ResolvedEngine:
     """Returns the engine for the workload and how it is run, and adds their problems and notes to `findings`.
 
     Raises Refused if no engine can be described, or `parallel=auto` finds no layout. `until` is the last stage that the
-    command executes. A trial plan only tries other settings, so it takes shortcuts.
+    command executes. A trial plan only tries other settings, so it takes shortcuts. `server` is set if the
+    engine is to be served or exported.
     """
     config = workload.config
     backend = hardware.backend
@@ -97,6 +100,13 @@ def plan_engine(
     make_engine = _engine_factory(config, model, ResolvedHardware(backend, device), findings)
     deployment = demand.size_deployment(make_engine, device, config.settings.parallel.replicas, launch.threads)
     engine = deployment.engine
+    will_load = until in ("run", "evaluate")
+    sized_for_work = engine
+    if server and config.settings.limits.max_seq_len == "auto" and not has_fixed_limits(engine):
+        free_bytes = free_gpu_bytes(config, device, launch) if will_load else None
+        length = ServerLength(config, demand, make_engine, device, server.evaluated, not will_load, free_bytes)
+        engine = length.choose(engine, findings)
+        deployment = deployment._replace(engine=engine)
 
     check_devices(config, engine, device, launch, findings)
     check_expert_parallelism(config, engine, findings)
@@ -106,7 +116,9 @@ def plan_engine(
     findings.notes += published_quantization_notes(engine, model.model, device)
 
     budget = PoolBudget.of(engine, device, demand.required_bytes(engine, device))
-    kv_cache_tokens = plan_kv_cache(config, engine, budget, launch, findings, will_load=until in ("run", "evaluate"))
+    if budget and device.uses_host_memory:  # cached prefixes fill the pool in time, and the host has other uses
+        budget = budget.sized_as(sized_for_work)
+    kv_cache_tokens = plan_kv_cache(config, engine, budget, launch, findings, will_load=will_load)
     check_exactness(config, engine, findings)
     prefix_reuse = plan_prefix_reuse(config, hardware, findings)
     return ResolvedEngine(config, deployment, launch, demand, sizing, kv_cache_tokens, prefix_reuse)
@@ -139,11 +151,13 @@ def _engine_factory(
 ) -> Callable[[Limits], EngineSpec]:
     """Returns a function from limits to the engine. Raises Refused if the model cannot be split as the layout asks.
 
-    For a given engine, the function ignores the limits.
+    The function ignores the limits if a given engine has its own built in.
     """
     given = model.given
-    if given:
+    if given and has_fixed_limits(given.spec):
         return lambda _limits: given.spec
+    if given:
+        return lambda limits: replace(given.spec, limits=limits)
 
     layout = config.settings.parallel.layout
     make_engine = engine_factory(config, model.model, hardware, config.settings.dtype, layout, findings)

@@ -121,7 +121,20 @@ def _given_draft(config: Config, folder: str, target: Model) -> DraftModel:
     given = open_engine(config, folder, key=_ENGINE_KEY, model_key=_MODEL_KEY)
     _check_vocabulary(config, _ENGINE_KEY, given.model, target)
     shares_cache = config.settings.speculate.name == "self"
-    return DraftModel(given.model, lambda _target: given.spec, shares_cache, given)
+
+    def engine_for(target_engine: EngineSpec) -> EngineSpec:
+        if not given.spec.takes_any_limits:
+            return given.spec
+        limits = target_engine.limits if shares_cache else _one_sequence_limits(target_engine, given.model)
+        return structs.replace(given.spec, limits=limits)
+
+    return DraftModel(given.model, engine_for, shares_cache, given)
+
+
+def _one_sequence_limits(target: EngineSpec, draft: Model) -> Limits:
+    """Returns the limits of a draft with its own KV cache: one sequence, as long as both engines allow."""
+    seq_len = min(target.limits.max_seq_len, draft.spec.max_positions)
+    return Limits(max_batch_size=1, max_input_len=seq_len - 1, max_seq_len=seq_len, max_beam_width=1)
 
 
 def _published_model(config: Config, built: Model) -> Model:
@@ -204,8 +217,7 @@ def _smaller_model(
     make_engine = engine_factory(config, with_target_tokenizer, hardware, dtype, Layout(), Findings())
 
     def engine_for(target_engine: EngineSpec) -> EngineSpec:
-        seq_len = min(target_engine.limits.max_seq_len, model.spec.max_positions)
-        return make_engine(Limits(max_batch_size=1, max_input_len=seq_len - 1, max_seq_len=seq_len, max_beam_width=1))
+        return make_engine(_one_sequence_limits(target_engine, model))
 
     resolved_settings = {_MODEL_KEY: _name_for_record(name, settings, model)}
     return DraftModel(model, engine_for, shares_cache=False, resolved_settings=resolved_settings)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from pipeline.backends import Backend, all_backends, get_backend, kv_pool_of
+from pipeline.backends import Backend, all_backends, get_backend, has_fixed_limits, kv_pool_of
 from pipeline.config import Config
 from pipeline.errors import Fix, Problem
 from pipeline.models.kv_cache import KvPool
@@ -50,6 +50,13 @@ class PoolBudget:
     def min_tokens(self) -> int:
         """Returns the size of the pool that `min_bytes` includes."""
         return max(self.pool.least, self.pool.reserved)
+
+    def sized_as(self, shorter: EngineSpec) -> "PoolBudget":
+        """Returns the budget whose `auto` pool holds one request of full length, or a full batch of `shorter`'s."""
+        shorter_pool = kv_pool_of(shorter)
+        assert shorter_pool
+        most = max(self.pool.least, shorter_pool.most)
+        return PoolBudget(self.pool._replace(most=most), self.device, self.min_bytes, self.bytes_per_token)
 
     def required_bytes(self, num_tokens: int) -> int:
         """Returns the memory that the fullest device needs with a pool of this size."""
@@ -103,8 +110,7 @@ def plan_kv_cache(
         _report_too_large(config, budget, num_tokens, device.memory, findings)
         return num_tokens
 
-    is_local_gpu = device.is_gpu and config.settings.launch.name == "local" and (will_load or not device.declared)
-    free_bytes = _least_free_bytes(launch) if is_local_gpu else None
+    free_bytes = free_gpu_bytes(config, device, launch) if will_load or not device.declared else None
     if free_bytes is None:
         return num_tokens
     return _fit_beside_other_processes(config, budget, num_tokens, free_bytes, findings, will_load=will_load)
@@ -146,8 +152,10 @@ def _requested_tokens(config: Config, engine: EngineSpec, budget: PoolBudget, fi
     return budget.auto_pool(budget.device.memory)
 
 
-def _least_free_bytes(launch: Launch) -> int | None:
-    """Returns the free bytes of the fullest of the ranks' GPUs, or None if this machine has none of those GPUs."""
+def free_gpu_bytes(config: Config, device: Device, launch: Launch) -> int | None:
+    """Returns the free bytes of the fullest of the ranks' GPUs, or None unless they are on GPUs of this machine."""
+    if not (device.is_gpu and config.settings.launch.name == "local"):
+        return None
     survey = survey_gpus()
     gpus = list(survey.select(launch.devices).values())[: launch.ranks_per_host]
     return min(map(survey.free_bytes, gpus), default=None)
@@ -187,7 +195,7 @@ def _too_small_problem(config: Config, engine: EngineSpec, pool: KvPool) -> Prob
     if limits.max_beam_width > 1:
         request += f" with {limits.max_beam_width} beams"
     cause = f"is less than the {pool.least:,} tokens that one request of {request} takes"
-    advice = "" if config.settings.engine else "Lower limits.max_seq_len"
+    advice = "" if config.settings.engine and has_fixed_limits(engine) else "Lower limits.max_seq_len"
     return config.problem(_KEY, cause, {_KEY: pool.least}, _USE_AUTO, advice=advice, limit=pool.least)
 
 

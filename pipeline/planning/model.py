@@ -57,9 +57,11 @@ def with_folder_settings(config: Config, model: ResolvedModel) -> Config:
 def _built_settings(engine: EngineSpec) -> dict[str, Any]:
     """Returns the settings that cannot change once the engine is built, by dotted key."""
     settings = fixed_settings(engine)
-    if not engine.folder:
-        return settings
-    return {key: value for key, value in settings.items() if key in _KEYS_THAT_A_FOLDER_FIXES}
+    if engine.folder:
+        return {key: value for key, value in settings.items() if key in _KEYS_THAT_A_FOLDER_FIXES}
+    if engine.takes_any_limits:
+        return {key: value for key, value in settings.items() if not key.startswith("limits.")}
+    return settings
 
 
 def resolve_model_cached(
@@ -181,8 +183,9 @@ def _resolve_given_engine(config: Config, folder: str, findings: Findings) -> Re
     return ResolvedModel(given.model, given)
 
 
-def _check_stated_settings(config: Config, engine: EngineSpec, findings: Findings) -> None:
-    """Adds a problem for each stated setting that differs from the one that the engine was built with."""
+def contradicted_settings(config: Config, engine: EngineSpec) -> dict[str, Any]:
+    """Returns the value that the engine was built with, by dotted key, for each stated setting that differs."""
+    contradicted = {}
     for key, built_value in _built_settings(engine).items():
         value = config.values[key]
         if value == "max":
@@ -190,8 +193,21 @@ def _check_stated_settings(config: Config, engine: EngineSpec, findings: Finding
         elif key == "parallel.ep":
             value = config.settings.parallel.has_ep
         if config.stated(key) and value != built_value:
-            cause = f"contradicts the engine, which was built with {cite(key, built_value)}"
-            findings.add(config.problem(key, cause, advice="Drop it, or drop engine= to build another"))
+            contradicted[key] = built_value
+    return contradicted
+
+
+def _check_stated_settings(config: Config, engine: EngineSpec, findings: Findings) -> None:
+    """Adds a problem for each stated setting that differs from the one that the engine was built with."""
+    for key, built_value in contradicted_settings(config, engine).items():
+        cause = f"contradicts the engine, which was built with {cite(key, built_value)}"
+        findings.add(config.problem(key, cause, advice=_advice_on_contradiction(config)))
+
+
+def _advice_on_contradiction(config: Config) -> str:
+    """Returns what to do about a setting that contradicts the engine, which may have come from a run."""
+    source = "engine=" if config.stated("engine") else "the run"
+    return f"Drop it, or drop {source} to build another"
 
 
 def _check_stated_model(config: Config, given: GivenEngine, findings: Findings) -> Source:
@@ -217,8 +233,9 @@ def _check_stated_model(config: Config, given: GivenEngine, findings: Findings) 
     if can_compare and (stated.weights, stated.adapter, stated.spec) != (built.weights, built.adapter, built.spec):
         findings.add(
             f"{stated.source.name} is not the model that the engine was built from ({built.source.name}): "
-            "its weights, adapter or config differ. Drop it, or drop engine= to build another."
+            f"its weights, adapter or config differ. {_advice_on_contradiction(config)}."
         )
     if config.stated("model.tokenizer") and digest_of(stated.tokenizer_files) != given.spec.tokenizer:
-        findings.add(config.problem("model.tokenizer", "is not the engine's own", advice="Drop it, or drop engine="))
+        advice = _advice_on_contradiction(config)
+        findings.add(config.problem("model.tokenizer", "is not the engine's own", advice=advice))
     return stated.source if can_compare else built.source

@@ -21,6 +21,7 @@ from pipeline.planning.deployment import ResolvedEngine, plan_engine
 from pipeline.planning.generation import needs_whole_answers
 from pipeline.planning.hardware import ResolvedHardware, first_local_gpu, plan_hardware
 from pipeline.planning.model import ResolvedModel, plan_model, with_folder_settings
+from pipeline.planning.server_length import ServerPurpose
 from pipeline.planning.stages import ResolvedStages, plan_stages
 from pipeline.planning.workload import ResolvedWorkload, plan_workload, secret_problem
 from pipeline.redaction import keys_broken_by_masking
@@ -42,21 +43,23 @@ class _Purpose:
 
     until: Stage | None  # the last stage that the command executes. None plans all four, and executes none
     with_prompts: bool
-    for_server: bool = False
+    server: ServerPurpose | None = None
     is_trial: bool = False  # a trial only tries other settings, so what this machine lacks refuses nothing
 
 
 _TRIAL = _Purpose(until=None, with_prompts=False, is_trial=True)
 
 
-def make_plan(config: Config, until: Stage | None, *, with_prompts: bool = True, for_server: bool = False) -> Plan:
+def make_plan(
+    config: Config, until: Stage | None, *, with_prompts: bool = True, server: ServerPurpose | None = None
+) -> Plan:
     """Returns the Plan, with everything resolved and checked up to the stage `until`.
 
     With `until=None`, all four stages are planned for a command that executes none. Raises Refused with every problem
     that was found.
     """
     try:
-        plan = _decide(config, _Purpose(until, with_prompts, for_server))
+        plan = _decide(config, _Purpose(until, with_prompts, server))
     except Refused as refusal:
         problems = [_keep_working_fixes(config, problem, refusal.details) for problem in refusal.details]
         raise Refused(*problems) from None
@@ -82,8 +85,10 @@ def _decide(config: Config, purpose: _Purpose) -> Plan:
         model = plan_model(config, findings)
         config = with_folder_settings(config, model)
         hardware = plan_hardware(config, model, findings)
-    workload = plan_workload(config, model, hardware, given_prompts, findings, for_server=purpose.for_server)
-    engine = plan_engine(model, hardware, workload, findings, until=purpose.until, is_trial=purpose.is_trial)
+    workload = plan_workload(config, model, hardware, given_prompts, findings, for_server=bool(purpose.server))
+    engine = plan_engine(
+        model, hardware, workload, findings, until=purpose.until, is_trial=purpose.is_trial, server=purpose.server
+    )
     evaluation = _plan_evaluation(model, workload, engine, findings)
     stages = plan_stages(model, engine, evaluation, findings, last_stage=purpose.until or STAGES[-1])
 

@@ -162,7 +162,7 @@ def _convert_and_build(
 
     checkpoint = CacheEntry(cache_dir, "checkpoint", engine.checkpoint)
     convert = _reuse_or_build(checkpoint)
-    build = _reuse_or_build(CacheEntry(cache_dir, "engine", engine))
+    build = _reuse_or_build(CacheEntry(cache_dir, "engine", engine.artifact))
     if build.action == "build":
         build = replace(build, host_memory=builder.host_memory_bytes(engine))
     elif last_stage != "convert" and not checkpoint.path.exists():

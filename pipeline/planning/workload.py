@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from pipeline.backends import Backend, all_backends
+from pipeline.backends import Backend, all_backends, has_fixed_limits
 from pipeline.config import Config
 from pipeline.config.schema import BackendSettings
 from pipeline.errors import Problem
@@ -85,8 +85,8 @@ def secret_problem(config: Config, key: str) -> Problem:
 
 
 def _fixed_limits(config: Config, model: ResolvedModel) -> FixedLimits:
-    """Returns the limits of the given engine, or else those that the user stated."""
-    if model.given:
+    """Returns the limits of the given engine if it fixes them, or else those that the user stated."""
+    if model.given and has_fixed_limits(model.given.spec):
         return FixedLimits.from_engine(model.given.spec, foreign=not model.given.key)
     return FixedLimits.from_config(config, model.model.spec)
 

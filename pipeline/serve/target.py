@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from pipeline.api.run_lookup import resolve_run
-from pipeline.backends import backend_server, get_backend
+from pipeline.backends import backend_server, get_backend, has_fixed_limits
 from pipeline.config import COMMAND_LINE, Config
 from pipeline.config.compose import compose
 from pipeline.config.keys import DEFAULTS
@@ -18,6 +18,8 @@ from pipeline.errors import Problem, Refused, cite
 from pipeline.planning.generation import MAX_NEW_TOKENS_KEY
 from pipeline.planning.planner import make_plan
 from pipeline.planning.rebuilding import why_not_rebuildable
+from pipeline.planning.server_length import SEQ_LEN_KEY, ServerPurpose
+from pipeline.serve.limits import check_built_settings, check_same_answers, fixed_length_notes, inherited_limits
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.hardware import CPU
 from pipeline.spec.plan import Plan, Stage
@@ -66,6 +68,7 @@ class ServeTarget:
     run_name: str | None = None
     notes: Sequence[str] = ()
     skipped_gate: bool = False  # the run did not pass, and serve.skip_gate=true let it through
+    run_label: str | None = None  # how messages and suggested commands name the run
 
     def make_plan(self, until: Stage, *, with_prompts: bool = False, is_batch_job: bool = False) -> Plan:
         """Returns the plan up to a stage. Raises Refused if a run was given and the plan has another engine.
@@ -74,19 +77,37 @@ class ServeTarget:
         server's, with `ignore_eos` off, unless `is_batch_job` asks for a plan that answers the prompts as a run does.
         """
         with_prompts = with_prompts or self.config.settings.prompts.given
+        evaluated = self.run.read_plan() if self.run else None
         if is_batch_job:
             plan = make_plan(self.config, until, with_prompts=with_prompts)
         else:
-            plan = make_plan(_without_ignore_eos(self.config), until, with_prompts=with_prompts, for_server=True)
+            config = _without_ignore_eos(self.config)
+            plan = make_plan(config, until, with_prompts=with_prompts, server=ServerPurpose(evaluated))
 
-        if self.run and backend_server(plan.engine):
-            plan = self._with_evaluated_release(plan, self.run.read_plan().engine, until)
-        if self.run and not _is_same_engine(plan.engine, self.run.read_plan().engine):
+        if evaluated and backend_server(plan.engine):
+            plan = self._with_evaluated_release(plan, evaluated.engine, until)
+        if evaluated and not _is_same_engine(plan.engine, evaluated.engine):
             raise Refused(
                 f"These settings give another engine than that of the run {self.run_name}. "
                 "Drop the overrides that change the engine, or drop the run."
             )
-        return replace(plan, notes=(*self.notes, *plan.notes, *unused_callback_notes(self.config.job)))
+        if evaluated:
+            check_same_answers(self.config, plan.engine, evaluated.engine)
+
+        request = self.run.read_request() if self.run else None
+        length_notes = fixed_length_notes(plan, self.config, self.command, self.run_label, request)
+        return replace(plan, notes=(*self.notes, *plan.notes, *length_notes, *unused_callback_notes(self.config.job)))
+
+    def config_to_export(self, plan: Plan) -> Config:
+        """Returns the config whose stated settings an export keeps. The rest are resolved again where it starts.
+
+        The run's length counts as stated if no more fits, since the margin of memory could give a shorter one there.
+        """
+        seq_len = plan.engine.limits.max_seq_len
+        is_short = plan.device.memory and seq_len < plan.engine.model.max_positions
+        if self.run and is_short and seq_len == self.run.read_plan().engine.limits.max_seq_len:
+            return self.config.with_values({SEQ_LEN_KEY: seq_len}, origin=f"the run {self.run_name}")
+        return self.config
 
     def _with_evaluated_release(self, plan: Plan, recorded: EngineSpec, until: Stage) -> Plan:
         """Returns the plan with the run's release of the backend's server, which an export need not have installed.
@@ -141,10 +162,12 @@ def resolve_target(
     notes += gate_notes
 
     plan = stored.read_plan()
-    inherited, stated = _inherited_settings(request, engine_path, is_folder=bool(plan.engine.folder))
+    inherited, stated = _inherited_settings(request, engine_path, plan.engine)
     values = {**config.values, **inherited, "engine": engine_path}
     origin = f"the run {run_name}"
     config = compose(overrides, config_dirs, BaseSettings(values, stated, origin))
+    if engine_path and config.settings.engine == engine_path:
+        check_built_settings(config, plan.engine, label, request)
 
     draft_keys = ("speculate.name", DRAFT_ENGINE_KEY, *DRAFT_SOURCE_KEYS)
     keeps_run_draft = plan.draft and all(config.values[key] == inherited[key] for key in draft_keys)
@@ -155,20 +178,22 @@ def resolve_target(
     if MAX_NEW_TOKENS_KEY in request.stated and not config.stated(MAX_NEW_TOKENS_KEY):
         run_length = cite(MAX_NEW_TOKENS_KEY, inherited[MAX_NEW_TOKENS_KEY])
         notes += (f"The run's {run_length} does not cap a server's answers. Give it again to keep it.",)
-    return ServeTarget(config, command, stored, result, run_name, notes, skipped_gate=bool(gate_notes))
+    return ServeTarget(config, command, stored, result, run_name, notes, skipped_gate=bool(gate_notes), run_label=label)
 
 
 def _inherited_settings(
-    request: RunRequest, engine_path: str | None, *, is_folder: bool
+    request: RunRequest, engine_path: str | None, engine: EngineSpec
 ) -> tuple[dict[str, Any], set[str]]:
     """Returns the run's settings that pass to its server, and the keys among them that count as stated by the user."""
     has_manifest = engine_path and (Path(engine_path) / MANIFEST).exists()
     engine_keys: tuple[str, ...] = ()
     if not has_manifest:  # only the settings identify the model
         engine_keys = ENGINE_KEYS
-    elif is_folder:
+    elif engine.folder:
         engine_keys = _KEYS_THAT_NO_FOLDER_FIXES
     inherited = {key: value for key, value in request.settings.items() if key.startswith(_INHERITED_KEYS + engine_keys)}
+    if not has_fixed_limits(engine):
+        inherited |= inherited_limits(request)
     if request.settings["hardware.name"] == CPU:  # or a backend that runs on both kinds of device would take a GPU
         inherited["hardware.name"] = CPU
 
@@ -229,11 +254,13 @@ def _describe_versions(engine: EngineSpec) -> str:
 
 
 def _is_same_engine(planned: EngineSpec, recorded: EngineSpec) -> bool:
-    """Returns whether two engines are equal apart from their end tokens.
+    """Returns whether two engines are equal apart from their end tokens, and from limits that are not built in.
 
     No setting changes the end tokens, but planning adds the template's end token to a stored engine that lacks that
     token.
     """
+    if not has_fixed_limits(recorded):
+        recorded = replace(recorded, limits=planned.limits)
     return planned == replace(recorded, end_token_ids=planned.end_token_ids)
 
 

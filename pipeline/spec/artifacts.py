@@ -19,7 +19,7 @@ MAX_LOGITS_PER_STEP = 64  # the most tokens that get logits in a step; each has 
 
 
 class Limits(Frozen, frozen=True):
-    """The largest batch, prompt, sequence and beam search that an engine is built for."""
+    """The largest batch, prompt, sequence and beam search that an engine takes."""
 
     max_batch_size: int
     max_input_len: int
@@ -127,20 +127,25 @@ class EngineSpec(Frozen, frozen=True):
     # None if it is not known. It is only for forecasts, and is in no key: a download can make it known.
     lossless_dtype: Dtype | None = None
     folder: FolderSpec | None = None  # set if the backend loads a folder that we write, in place of the published one
+    takes_any_limits: bool = False  # the built files do not depend on `limits`, which are applied when they are loaded
 
     @property
     def artifact(self) -> "EngineSpec":
         """Returns the spec whose digest is the build's cache key.
 
-        A Hugging Face folder serves every layout, limit, device and runtime version, so its spec has none of them.
+        An engine that `takes_any_limits` has placeholders for them. A Hugging Face folder also serves every layout,
+        device and runtime version, so its spec has none of those.
         """
+        context_len = self.model.max_positions
+        any_limits = Limits(max_batch_size=1, max_input_len=context_len, max_seq_len=context_len, max_beam_width=1)
+        if self.takes_any_limits:
+            return replace(self, limits=any_limits)
         if not self.folder:
             return self
-        context_len = self.model.max_positions
         return EngineSpec(
             checkpoint=replace(self.checkpoint, parallel=Layout(), dtype=self.folder.dtype, versions={}),
             backend=self.backend,
-            limits=Limits(max_batch_size=1, max_input_len=context_len, max_seq_len=context_len, max_beam_width=1),
+            limits=any_limits,
             quantization=self.quantization,
             tokenizer=self.tokenizer,
             end_token_ids=self.end_token_ids,

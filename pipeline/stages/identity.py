@@ -53,7 +53,7 @@ def engine_identity_on(plan: Plan, cpu: str, installed: Mapping[str, str], gpu_b
     }
     if engine.parallel.ep > 1:  # stated only then, so that earlier records keep their identity
         runtime["parallel.ep"] = str(engine.parallel.ep)
-    for name in engine.limits.__struct_fields__:
+    for name in _limits_that_round(engine):
         runtime[f"limits.{name}"] = str(getattr(engine.limits, name))
     for name, built_with in engine.versions.items():
         # An engine may be loaded by a later library than the one that built it.
@@ -90,6 +90,15 @@ def decoding_defaults(generation: Generation) -> dict[str, str]:
         if value:
             defaults[name] = f"digest {digest_of(value)}"
     return defaults
+
+
+def _limits_that_round(engine: EngineSpec) -> tuple[str, ...]:
+    """Returns the names of the limits that may change how the engine rounds."""
+    if not engine.takes_any_limits:
+        return engine.limits.__struct_fields__
+    if get_backend(engine.backend).runner.is_batch_invariant:
+        return ()
+    return ("max_batch_size", "max_beam_width")  # they decide how many tokens a step holds
 
 
 def _describe_quantization(engine: EngineSpec) -> str | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import asdict
 
+from pipeline.backends import has_fixed_limits
 from pipeline.client import RequestRejected
 from pipeline.spec.plan import Plan
 from pipeline.spec.work import Generation
@@ -61,16 +62,20 @@ def _test_end_token(client: ModelClient, token_id: int, prompt_ids: Sequence[int
 def check_limits(client: ModelClient, plan: Plan, sample_ids: Sequence[int]) -> Iterator[Finding]:
     """Yields the finding on the endpoint's limits, and another that lists any limits that it does not report.
 
-    If the endpoint reports none, it is tested with a long prompt that repeats `sample_ids`.
+    Higher limits pass unless the run's were built into its engine. If the endpoint reports none, it is tested with
+    a long prompt that repeats `sample_ids`.
     """
     run_limits = asdict(plan.engine.limits)
     served_limits = _reported_limits(client)
     reported = [name for name in run_limits if name in served_limits]
     unreported = [name for name in run_limits if name not in served_limits]
     differing = [name for name in reported if served_limits[name] != run_limits[name]]
+    phrases = [f"{name} is {served_limits[name]} there and {run_limits[name]} in the run" for name in differing]
+    are_higher = all(type(served_limits[name]) is int and served_limits[name] > run_limits[name] for name in differing)
 
-    if differing:
-        phrases = [f"{name} is {served_limits[name]} there and {run_limits[name]} in the run" for name in differing]
+    if differing and are_higher and not has_fixed_limits(plan.engine):
+        yield Finding(_LIMITS_CHECK, "ok", f"it takes all that the run did: {'; '.join(phrases)}")
+    elif differing:
         yield Finding(_LIMITS_CHECK, "differs", "; ".join(phrases), "another limit")
     elif reported:
         yield Finding(_LIMITS_CHECK, "ok", ", ".join(f"{name}={run_limits[name]}" for name in reported))

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -76,7 +77,8 @@ def test_a_wrong_shard_fails_where_the_right_one_passes(cli, llama, dtype, refer
     cli(*asked)
     name = "transformer.layers.1.attention.qkv.weight"
     tamper(llama.override, lambda ours, theirs: ours.update({name: theirs[name]}), dtype)
-    outcome = cli(*asked, "limits.max_batch_size=2", code=3)  # another limit, so that the engine is built again
+    shutil.rmtree("outputs/cache/engines")  # so that it is built again
+    outcome = cli(*asked, code=3)
     assert outcome.result["status"] == "below_threshold"
     assert not any(check["passed"] for check in outcome.result["checks"])
 

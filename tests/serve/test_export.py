@@ -59,7 +59,7 @@ def test_an_export_carries_its_run_and_serves_once_moved(cli, own_llama):
 def test_a_run_gives_its_own_engine_or_a_refusal(cli, refusal, refused, own_llama):
     result = cli("build", own_llama.override, "limits.max_batch_size=3", "serve=triton", "serve.host=0.0.0.0").result
     run, engine = result["run_dir"], Path(result["stages"]["build"]["path"])
-    other = cli("build", own_llama.override).result["stages"]["build"]["path"]
+    other = cli("build", own_llama.override, "dtype=int8").result["stages"]["build"]["path"]
     epsilon = json.loads((own_llama.path / "config.json").read_text())["rms_norm_eps"]
     tiny.edit_json(own_llama.path / "config.json", rms_norm_eps=0.1)  # the same settings now give another engine
 

@@ -117,7 +117,10 @@ def test_a_sweeps_winner_starts_in_a_fresh_environment_is_verified_and_calls_a_t
         assert verify(sweep, 0) == ({"ok"}, set())
         assert verify(folder, 0) == ({"ok"}, set())
         (loser,) = (point for point in sweep.glob("00?") if not export["run"].endswith(point.name))
-        assert "another limit" in verify(loser, 3)[1]
+        if export["limits"]["max_batch_size"] == 1:
+            assert "another limit" in verify(loser, 3)[1]
+        else:  # the same engine, and it takes all that the loser did
+            assert verify(loser, 0) == ({"ok"}, set())
         agent.assert_an_agent_calls_its_tool(server.where["url"], api_key=KEY)
     written = (file for place in (Path("outputs"), image.root / "tmp") for file in place.rglob("*") if file.is_file())
     assert [file for file in written if KEY.encode() in file.read_bytes()] == []

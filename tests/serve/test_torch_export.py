@@ -29,14 +29,15 @@ def test_a_gpu_export_can_compile_its_kernels_and_sizes_its_own_pool(cli, llama)
 
     (pin,) = (line for line in (folder / "requirements.txt").read_text().splitlines() if line.startswith("torch=="))
     assert "+" not in pin  # PyPI has no local builds
-    assert (recipe["limits"], "hardware" in recipe) == ({"kv_cache_tokens": "auto"}, False)
+    assert recipe["limits"] == {"max_batch_size": 256, "max_beam_width": 1, "kv_cache_tokens": "auto"}
+    assert "hardware" not in recipe
     assert ["torch extra" in export["needs"][1], "C compiler" in export["needs"][2]] == [True, True]
 
 
 def test_a_run_on_the_cpu_passes_on_its_device_and_its_stated_pool(cli, llama):
     cli("build", llama.override, "backend=torch", "hardware=cpu", "limits.kv_cache_tokens=2048")
     folder, _, recipe = exported(cli, "outputs/latest")
-    assert (recipe["hardware"], recipe["limits"]) == ({"name": "cpu"}, {"kv_cache_tokens": 2048})
+    assert (recipe["hardware"], recipe["limits"]["kv_cache_tokens"]) == ({"name": "cpu"}, 2048)
     assert "gcc" not in (folder / "Dockerfile").read_text()
     assert "nvidia.com/gpu" not in Manifest.of(folder).resources("limits")
     plan = json.loads(cli("plan", "recipe=made/serve.yaml", "engine=made/engine", "--json").out)

@@ -282,7 +282,7 @@ def test_our_server_is_given_every_generation_setting_and_is_timed_for_a_report(
     runs = [cli("run", *words, *(f"generation.{each}" for each in way)).result["run_dir"] for way in ways]
     scenario = ["evaluate.parity=false", "evaluate.input_len=20", "evaluate.requests=4", "evaluate.repeats=1"]
     timed = cli(*words, *scenario).result
-    smaller = cli("run", *words, "limits.max_batch_size=2").result["run_dir"]
+    larger = cli("run", *words, "limits.max_batch_size=16").result["run_dir"]
     with servers.serving(*words, env=os.environ | {"PIPELINE_API_KEY": KEY}) as server:
 
         def verified_with_key(run, code):
@@ -293,7 +293,7 @@ def test_our_server_is_given_every_generation_setting_and_is_timed_for_a_report(
             outcomes, _, said = verified_with_key(run, 3)
             assert said["verification"]["differences"] == []
             assert [name for name, outcome in outcomes.items() if outcome != "ok"] == ["defaults"]
-        assert verified_with_key(smaller, 3)[1] == {"another limit"}
+        assert verified_with_key(larger, 3)[1] == {"another limit"}
         record = verified_with_key(timed["run_dir"], 0)[2]["path"]
     compared = json.loads(cli("report", timed["run_dir"], record, "--json").out)["runs"]
     for name in ("requests", "input_tokens", "output_tokens"):

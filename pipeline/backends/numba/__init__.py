@@ -104,7 +104,7 @@ class NumbaBackend(Backend):
 
     def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
         """Returns the spec with the builder's versions. An engine holds no code, so it is tied to no processor."""
-        return replace(engine, versions=self.builder.versions)
+        return replace(engine, versions=self.builder.versions, takes_any_limits=True)
 
     def estimate_memory(self, engine: EngineSpec, shard: Shard, device: Device) -> Memory:
         return memory.forecast(engine, shard)

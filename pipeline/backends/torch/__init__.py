@@ -87,7 +87,7 @@ class TorchBackend(Backend):
     def describe(self, engine: EngineSpec, settings: Settings, device: Device) -> EngineSpec:
         """Returns the spec with the builder's versions, and no target GPU."""
         # Kernels are compiled when the engine is loaded, so it is tied to no GPU and no version of PyTorch.
-        return replace(engine, target=None, versions=self.builder.versions)
+        return replace(engine, target=None, versions=self.builder.versions, takes_any_limits=True)
 
     def estimate_memory(self, engine: EngineSpec, shard: Shard, device: Device) -> Memory:
         """Returns a forecast of one rank's peak memory, on a GPU or in the host."""

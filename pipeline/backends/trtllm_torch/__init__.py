@@ -116,6 +116,12 @@ class LlmApiBackend(TrtllmBackend):
         rules.check_plan(config, engine, device, findings)
         findings.add_obstacles("run", *self.missing())
 
+    def seq_len_thresholds(self, config: Config, engine: EngineSpec) -> list[int]:
+        """Returns LongRoPE's switch, and any sliding window that `LLM` may ignore."""
+        thresholds = super().seq_len_thresholds(config, engine)
+        window = rules.ignored_window(engine.model)
+        return [*thresholds, window] if window else thresholds
+
     def missing(self, devices: tuple[int, ...] = ()) -> list[Problem]:
         return missing_runtime()
 

@@ -84,13 +84,18 @@ def _check_architecture(config: Config, engine: EngineSpec, findings: Findings) 
     return False
 
 
+def ignored_window(model: ModelSpec) -> int | None:
+    """Returns the model's smallest sliding window if `LLM` is not known to apply it, or else None."""
+    ignores_window = model.family in architectures.FAMILIES and model.family not in architectures.WITH_WINDOWS
+    return smallest_window(model) if ignores_window else None
+
+
 def _check_model(engine: EngineSpec, findings: Findings) -> None:
     """Adds a problem if `LLM` may ignore the model's sliding window."""
     model = engine.model
     max_seq_len = engine.limits.max_seq_len
-    window = smallest_window(model)
-    ignores_window = model.family in architectures.FAMILIES and model.family not in architectures.WITH_WINDOWS
-    if window and window < max_seq_len and ignores_window:
+    window = ignored_window(model)
+    if window and window < max_seq_len:
         cause = (
             f"The model has a sliding window of {window:,} tokens, which backend=trtllm_torch is not known to apply "
             f"for {model.family}"

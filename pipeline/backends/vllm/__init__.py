@@ -12,6 +12,7 @@ from pipeline.backends.vllm.installation import find_installation, stored_releas
 from pipeline.backends.vllm.layouts import layout_problems
 from pipeline.backends.vllm.options import stated_flags
 from pipeline.backends.vllm.program import recorded_command
+from pipeline.backends.vllm.published_config import published_config
 from pipeline.backends.vllm.runner import VllmRunner
 from pipeline.backends.vllm.sampling import speculation_problems
 from pipeline.backends.vllm.schemes import is_microscaled
@@ -87,6 +88,13 @@ class VllmBackend(Backend):
     def check_layout(self, config: Config, model: ModelSpec, findings: Findings) -> None:
         """Adds a problem unless the ranks get equal shares of each layer, and every stage gets a layer."""
         findings.add(*layout_problems(config, model))
+
+    def seq_len_thresholds(self, config: Config, engine: EngineSpec) -> list[int]:
+        """Returns LongRoPE's switch, which is read from config.json for an architecture that no family describes."""
+        if engine.model.rope:
+            return super().seq_len_thresholds(config, engine)
+        switch = published_config(config).longrope_switch
+        return [switch] if switch else []
 
     def lacks_gpu_to_plan(self, config: Config, engine: EngineSpec, device: Device) -> bool:
         return knows_no_gpu(config, device)

@@ -20,6 +20,15 @@ class PublishedConfig(NamedTuple):
         value = self.text.get(name)
         return value if type(value) is int else 0
 
+    @property
+    def longrope_switch(self) -> int:
+        """Returns the length beyond which LongRoPE takes its long factors, or 0 if the model has none."""
+        rope = self.text.get("rope_scaling") or self.text.get("rope_parameters")
+        if not (isinstance(rope, dict) and "long_factor" in rope):
+            return 0
+        name = "original_max_position_embeddings"
+        return self.size(name) or PublishedConfig(rope, None).size(name)
+
 
 def published_config(config: Config) -> PublishedConfig:
     """Returns the model's config, which is read once for a command. A folder that we built has no `scheme` here."""

@@ -32,6 +32,7 @@ from pipeline.serve.preprocessing import with_server_length
 from pipeline.serve.server import check_servable
 from pipeline.serve.target import DRAFT_ENGINE_KEY, EXPORT_FILE, ServeTarget
 from pipeline.serve.triton.repository import ENGINE_DIR, MODELS_DIR, write_repository
+from pipeline.spec.artifacts import Limits
 from pipeline.spec.base import Frozen
 from pipeline.spec.plan import Plan
 from pipeline.stages.observer import Observer
@@ -66,6 +67,7 @@ class ExportManifest(Frozen, frozen=True):
     run_status: str | None = None
     skipped_gate: bool = False  # the run did not pass, and was exported with serve.skip_gate=true
     has_answers: bool = False  # the export holds prompts and answers, because of serve.export_answers=true
+    limits: Limits | None = None  # as planned; launch.sh resolves a length that was not stated again
 
 
 class _EngineCopy(NamedTuple):
@@ -188,7 +190,7 @@ def _write_export(folder: Path, plan: Plan, target: ServeTarget) -> ExportManife
         script = server.write(plan, target.config, folder)
         image = _write_server_container_files(folder, plan, container_settings(settings), script)
     else:
-        script = _write_server_files(folder, plan, target.config)
+        script = _write_server_files(folder, plan, target.config_to_export(plan))
         image, notes = _write_container_files(folder, plan, container_settings(settings))
     if target.run:
         write_results(target.run, folder, with_answers=settings.export_answers)
@@ -210,6 +212,7 @@ def _write_export(folder: Path, plan: Plan, target: ServeTarget) -> ExportManife
         run_status=target.result.status if target.result else None,
         skipped_gate=target.skipped_gate,
         has_answers=settings.export_answers,
+        limits=plan.engine.limits,
     )
     (folder / EXPORT_FILE).write_bytes(to_json(manifest))
     return manifest

@@ -6,7 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from pipeline.backends import StartScript, get_backend
+from pipeline.backends import StartScript, get_backend, has_fixed_limits
 from pipeline.config import Config, settings_of
 from pipeline.config.compose import to_yaml
 from pipeline.config.schema import ServeSettings
@@ -14,6 +14,7 @@ from pipeline.errors import Problem, Refused
 from pipeline.guard.access import API_KEY_VARIABLE
 from pipeline.planning.generation import MAX_NEW_TOKENS_KEY
 from pipeline.serve.export.wheel import PACKAGE_NAME
+from pipeline.serve.limits import LENGTH_KEYS
 from pipeline.serve.ports import configured_ports
 from pipeline.serve.target import DRAFT_ENGINE_KEY, DRAFT_SOURCE_KEYS, ENGINE_KEYS, RUNTIME_KEYS
 from pipeline.serve.triton.install import TRITON_VERSION
@@ -127,6 +128,9 @@ def _recipe_settings(plan: Plan, config: Config, model_settings: Mapping[str, An
     if model_settings:  # there is no manifest to read these from
         prefixes += (*ENGINE_KEYS, "backend.")
     excluded = [*_LOCAL_KEYS, *_EXPORT_KEYS]
+    if not has_fixed_limits(plan.engine):
+        prefixes += ("limits.",)
+        excluded += [key for key in LENGTH_KEYS if not config.stated(key)]  # they follow the memory that is there
     if not config.stated(MAX_NEW_TOKENS_KEY):
         excluded.append(MAX_NEW_TOKENS_KEY)
     recipe = {key: value for key, value in plan.settings.items() if key.startswith(prefixes) and key not in excluded}
