@@ -92,7 +92,8 @@ def test_in_int4_a_wrong_shard_is_told_from_the_loss_of_rounding(cli, llama):
     assert metrics["rounded_kl"] < metrics["kl"] / 20
     name = "transformer.layers.1.mlp.proj.weight"
     tamper(llama.override, lambda ours, theirs: ours.update({name: theirs[name]}))
-    outcome = cli(*asked, "limits.max_batch_size=2", code=3)
+    shutil.rmtree("outputs/cache/engines")
+    outcome = cli(*asked, code=3)
     assert [check["metric"] for check in outcome.result["checks"] if not check["passed"]] == ["rounded_kl"]
     assert "rounded_kl" not in cli(*asked, "evaluate.max_rounded_kl=null").result["metrics"]
     assert "has no effect without int8 or int4" in cli("plan", llama.override, "evaluate.max_rounded_kl=1").out

@@ -1,6 +1,7 @@
 """Evaluation on published weights."""
 
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -44,7 +45,8 @@ def test_int4_passes_its_thresholds_and_fails_them_with_wrong_shards(cli, wrong,
     asked = ["dtype=int4", "evaluate=accuracy", "generation.max_new_tokens=24"]
     cli("parallel=tp2", *asked)
     tamper(f"model={MODEL}", swap, *asked)
-    outcome = cli("parallel=tp2", *asked, "limits.max_batch_size=2", code=3)
+    shutil.rmtree("outputs/cache/engines")  # so that it is built again
+    outcome = cli("parallel=tp2", *asked, code=3)
     assert {check["metric"] for check in outcome.result["checks"] if not check["passed"]} == failed
 
 

@@ -90,8 +90,9 @@ def test_gpus_and_memory_are_counted_for_every_replica(planned):
 
 def test_replicas_of_a_given_engine_give_transformers_tokens_in_order(cli, llama):
     Path("many.txt").write_text("".join(f"{'Hello ' * (n % 5)}{n}\n" for n in range(24)))
-    engine = cli("build", llama.override, "limits.max_batch_size=2").result["stages"]["build"]["path"]
-    outcome = cli("run", f"engine={engine}", "parallel.dp=2", "prompts.file=many.txt", "generation.max_new_tokens=3")
+    engine = cli("build", llama.override).result["stages"]["build"]["path"]
+    words = [f"engine={engine}", "parallel.dp=2", "limits.max_batch_size=2"]
+    outcome = cli("run", *words, "prompts.file=many.txt", "generation.max_new_tokens=3")
     assert [row["index"] for row in outcome.rows] == list(range(24))
     right_tokens(outcome.rows, llama, 3)
     assert "tp 1 × pp 1 × dp 2 = 2 ranks" in outcome.out

@@ -32,7 +32,12 @@ def words(model):
 
 def _serving_a_run(model, tmp_path_factory, *overrides):
     folder, env = tmp_path_factory.mktemp("openai"), servers.environment(tmp_path_factory)
-    limits = ["limits.max_batch_size=4", "limits.max_beam_width=2", "limits.max_input_len=600"]
+    limits = [
+        "limits.max_batch_size=4",
+        "limits.max_beam_width=2",
+        "limits.max_input_len=600",
+        "limits.max_seq_len=2048",
+    ]
     rows = servers.run_rows(folder, model.override, "generation.max_new_tokens=16", *limits, *overrides, env=env)
     with servers.serving(
         "outputs/latest", "serve.max_body_mib=1", "generation.max_new_tokens=16", folder=folder, env=env

@@ -31,8 +31,8 @@ def actions(plan):
         ("launch.threads=7", REUSED, ""),
         ("dtype=fp32", REUSED, ""),
         ("limits.max_batch_size=8", REUSED, ""),
-        ("limits.max_batch_size=2", REBUILT, "limits.max_batch_size (8 → 2) changed"),
-        ("generation.num_beams=2", REBUILT, "limits.max_beam_width (1 → 2) changed"),
+        ("limits.max_batch_size=2", REUSED, ""),
+        ("generation.num_beams=2", REUSED, ""),
         ("dtype=int8", REBUILT, "dtype.weights (none → int8)"),
         ("parallel=tp2", BOTH, "parallel.tp (1 → 2) changed"),
         ("dtype=bf16", BOTH, "dtype.compute (float32 → bfloat16) changed"),
@@ -125,6 +125,19 @@ def test_a_deleted_checkpoint_is_not_needed_while_its_engine_is_cached(llama):
     shutil.rmtree(build(llama).stages["convert"].path)
     assert actions(pipeline.plan([llama.override])) == ("skip", "reuse")
     assert pipeline.run([llama.override], until="convert").stages["convert"].status == "done"
+
+
+@pytest.mark.long
+def test_limits_that_are_built_in_rebuild_an_engine_and_bind_a_given_one(refusal, llama):
+    engine = build(llama, "backend=onnxruntime").stages["build"].path
+    changes = {
+        "limits.max_batch_size=2": "limits.max_batch_size (8 → 2) changed",
+        "generation.num_beams=2": "limits.max_beam_width (1 → 2) changed",
+    }
+    for change, named in changes.items():
+        plan = pipeline.plan([llama.override, "backend=onnxruntime", change])
+        assert (actions(plan), plan.stages["build"].reason) == (REBUILT, named)
+    assert "the engine's limits.max_beam_width=1" in refusal(f"engine={engine}", "generation.num_beams=5")
 
 
 def test_an_engine_can_move_and_is_then_the_source_of_truth(cli, refusal, own_llama, llama, family):
