@@ -18,6 +18,7 @@ stride: auto
 tasks: []
 task_limit: null
 num_fewshot: null
+task_chat: auto
 
 speed: true
 repeats: auto

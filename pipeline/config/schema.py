@@ -186,6 +186,7 @@ class EvaluateSettings(Frozen, frozen=True):
     tasks: tuple[Name, ...] = ()  # lm-eval's tasks by name, or your own task files and folders.
     task_limit: Positive | None = None  # The number of documents scored in each task; `null` is all.
     num_fewshot: Annotated[int, Meta(ge=0, le=1000)] | None = None  # Few-shot examples in each task's prompts.
+    task_chat: Auto | bool = "auto"  # Puts tasks through the chat template; `auto` does so for those that generate.
 
     speed: bool = True  # Measures latency, throughput and memory.
     repeats: Auto | Annotated[int, Meta(ge=1, le=1000)] = "auto"  # The number of timed passes.

@@ -44,6 +44,7 @@ class CheckPlanContext:
     findings: Findings
     device: Device | None = None  # None for an endpoint, whose hardware is unknown
     gpu: int | None = None  # a GPU of this machine that the ranks use, and that is free once they have stopped
+    date: str | None = None  # the date that the chat template prints, if it prints one
 
     @property
     def settings(self) -> EvaluateSettings:
@@ -168,6 +169,10 @@ class Check(ABC):
         names such as "prompts".
         """
         return replace(evaluation, conditions=evaluation.conditions | {self.name: conditions}, **fields)
+
+    def matching_overrides(self, ours: Mapping[str, str], theirs: Mapping[str, str]) -> Fix | None:
+        """Returns overrides that turn this run's conditions into a baseline's, or None if the check knows of none."""
+        return None
 
     def is_planned(self, evaluation: EvaluationPlan) -> bool:
         return self.name in evaluation.conditions

@@ -107,7 +107,9 @@ def _plan_evaluation(
 ) -> EvaluationPlan:
     """Returns the checks that the evaluate stage makes."""
     gpu = first_local_gpu(engine.device, engine.launch)
-    context = CheckPlanContext(engine.config, model.model, engine.spec, workload.prompts, findings, engine.device, gpu)
+    context = CheckPlanContext(
+        engine.config, model.model, engine.spec, workload.prompts, findings, engine.device, gpu, workload.summary.date
+    )
     evaluation = plan_checks(context)
     if engine.sizing:  # a layout that was chosen for an impossible load is wrong on any machine and at any stage
         with findings.gather():

@@ -57,7 +57,8 @@ def encode_workload(
     settings = config.settings.prompts
     max_new_tokens = config.settings.generation.max_new_tokens
     uses_chat = validator.encoder(settings).uses_chat
-    date = _resolve_date(config, model.tokenizer if uses_chat else None, baseline, findings)
+    renders_template = uses_chat or config.settings.evaluate.task_chat is True
+    date = _resolve_date(config, model.tokenizer if renders_template else None, baseline, findings)
     validator.limits.budget(max_new_tokens)  # this refusal applies to the samples too
 
     # Samples that do not fit refuse only a command that runs them, and not one that just builds.

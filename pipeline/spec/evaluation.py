@@ -1,6 +1,6 @@
 """The checks that a Plan will make. Each check has a part of its own, and all are stored in plan.json."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import field
 
@@ -52,6 +52,8 @@ class TasksPlan(Frozen, frozen=True):
     num_fewshot: int | None
     window: int
     sources: dict[str, str] = field(default_factory=dict)  # a digest of each other thing that decides the scores
+    chat: Literal["auto"] | bool = False  # `evaluate.task_chat`, which is False here if no task uses the template
+    chat_tasks: tuple[str, ...] = ()  # the tasks that use the chat template, with groups and tags expanded
 
 
 class ScoresPlan(Frozen, frozen=True):

@@ -40,6 +40,7 @@ PLAN_FILE = "plan.json"
 RESULT_FILE = "result.json"
 GENERATIONS_FILE = "generations.jsonl"
 PARTIAL_GENERATIONS_FILE = "generations.partial.jsonl"
+TASK_SAMPLES_FILE = "task_samples.jsonl"
 JOB_FILE = "job.json"
 SIDE_BY_SIDE_FILE = "side_by_side"  # an empty file, in the folder of a point that shared its cores with another
 
@@ -90,6 +91,10 @@ class StoredRun:
         return self.path / PARTIAL_GENERATIONS_FILE
 
     @property
+    def task_samples_file(self) -> Path:
+        return self.path / TASK_SAMPLES_FILE
+
+    @property
     def probes_file(self) -> Path:
         return self.path / PROBES
 
@@ -114,7 +119,10 @@ class StoredRun:
         if not self.request_file.exists():
             cause = f"it has no {REQUEST_FILE}" if self.path.exists() else "it does not exist"
             raise Refused(f"{self.path} is not the record of a run: {cause}. Give a folder from outputs/runs.")
-        return read_versioned(self.request_file, RunRequest, REQUEST_VERSION)
+        request = read_versioned(self.request_file, RunRequest, REQUEST_VERSION)
+        if request.settings.get("evaluate.tasks"):  # before this setting, no task used the chat template
+            request.settings.setdefault("evaluate.task_chat", False)
+        return request
 
     def read_settings(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
         """Returns every setting by dotted key. A setting that is newer than the run has its value in `defaults`."""
@@ -122,7 +130,10 @@ class StoredRun:
 
     def read_plan(self) -> Plan:
         """Returns plan.json, which leaves out the plan's prompts and tokenizer files."""
-        return read_versioned(self.plan_file, Plan, PLAN_VERSION)
+        plan = read_versioned(self.plan_file, Plan, PLAN_VERSION)
+        if "tasks" in plan.evaluation.conditions:  # before this condition, no task used the chat template
+            plan.evaluation.conditions["tasks"].setdefault("evaluate.task_chat", "false")
+        return plan
 
     def read_result(self, *, with_answers: bool = True) -> RunResult:
         """Returns result.json, migrated to today's form. Without answers, a large one is much quicker to read."""

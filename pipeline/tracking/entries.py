@@ -139,7 +139,11 @@ def _shareable_copy(row: RunRow, scratch: Path, with_answers: bool) -> tuple[Run
         run_name=labels["name"],
         tags=labels["tags"],
     )
-    return shareable_row, [scratch / name for name in files]
+    paths = [scratch / name for name in files]
+    task_samples = StoredRun(row.path).task_samples_file
+    if with_answers and task_samples.exists():
+        paths.append(task_samples)
+    return shareable_row, paths
 
 
 def _write_report(comparison: RunComparison, with_answers: bool) -> list[Path]:

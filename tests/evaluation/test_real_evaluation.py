@@ -28,6 +28,7 @@ def test_perplexity_and_tasks_equal_transformers_and_the_harnesses_own_model(tmp
     expected = harness_scores(model, tokenizer, folder, 128, limit=3)
 
     asked = ["evaluate=none", "evaluate.text=text.txt", f"evaluate.tasks={folder}", "evaluate.task_limit=3"]
+    asked.append("evaluate.task_chat=false")
     for layout in ("tp1", "tp2"):
         run = pipeline.run([*asked, "evaluate.window=128", "generation.max_new_tokens=1", f"parallel={layout}"])
         assert run.metrics["perplexity"] == pytest.approx(math.exp(loss / tokens), rel=1e-4)

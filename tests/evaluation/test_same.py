@@ -220,7 +220,7 @@ def test_a_baseline_that_did_not_record_its_scorer_gates_but_gives_no_pass(gate,
 
 
 def test_the_harnesses_own_tasks_need_the_same_harness(refusal, gate, monkeypatch):
-    monkeypatch.setattr(memo, "recall", lambda topic, *_: ["arc_easy"] if topic == "tasks" else None)
+    monkeypatch.setattr(memo, "recall", lambda topic, *_: {"arc_easy": {}} if topic == "task_index" else None)
     asked = hold_to_tasks("arc_easy", gate)
     monkeypatch.setattr("pipeline.evaluation.checks.tasks.files.installed_version", lambda _: "9.9")
     assert "lm-eval version" in refusal(*asked)

@@ -11,9 +11,12 @@ import transformers
 
 import pipeline
 from pipeline.api.sweeps import report
+from pipeline.config import settings_of
 from pipeline.evaluation.checks.tasks import TaskRequest, read_score_directions
+from pipeline.evaluation.checks.tasks.lengths import RequestLength, TooLong, too_long_problem
 from pipeline.report.choice import pareto_front
 from pipeline.spec.evaluation import TasksPlan
+from pipeline.spec.work import GenerateOutput, ScoreOutput
 from pipeline.store import memo
 from tests import tiny
 
@@ -82,6 +85,25 @@ def harness_scores(model, tokenizer, folder, window, **options):
     }
 
 
+def task_request(plan):
+    tasks = plan.evaluation.tasks or TasksPlan((), (), False, "", None, None, WINDOW)
+    prompts = settings_of(plan).prompts
+    return TaskRequest(tasks, plan.engine, plan.tokenizer_files, 0, Path("tasks.json"), Path("samples.jsonl"), prompts)
+
+
+def run_in_this_process(plan, answer=lambda _: GenerateOutput((), "", "stop", ())):
+    """Runs lm-eval with `answer` for an engine. Returns its last message, and the requests that it sent."""
+    from pipeline.evaluation.checks.tasks.harness import evaluate
+
+    batches = []
+
+    def outputs():
+        return [answer(each) if hasattr(each, "generation") else ScoreOutput((-1.0,), False) for each in batches[-1]]
+
+    message = evaluate(task_request(plan), SimpleNamespace(send=batches.append, recv=outputs))
+    return message, [request for batch in batches for request in batch]
+
+
 def scores(metrics):
     return {name: value for name, value in metrics.items() if name.startswith("task.") and "stderr" not in name}
 
@@ -134,40 +156,58 @@ def test_a_scores_direction_holds_under_each_filter():
     "settings", [{"num_beams": 4}, {"num_beams": 2, "temperature": 0.5}, {"top_p": 1.5}, {"repetition_penalty": 0}]
 )
 def test_a_task_generates_under_the_checks_that_a_run_gets(llama, settings):
-    from pipeline.evaluation.checks.tasks.harness import EngineModel
+    from pipeline.evaluation.checks.tasks.model import EngineModel
 
     asked = [llama.override, "limits.max_beam_width=2"]
     with pytest.raises(pipeline.Refused) as of_a_run:
         pipeline.plan([*asked, *(f"generation.{name}={value}" for name, value in settings.items())])
-    plan, tasks = pipeline.plan(asked), TasksPlan((), (), False, "", None, None, WINDOW)
-    model = EngineModel(TaskRequest(tasks, plan.engine, plan.tokenizer_files, 0, Path()), pytest.fail)
+    model = EngineModel(task_request(pipeline.plan(asked)), pytest.fail)
     with pytest.raises(pipeline.Failed) as of_a_task:
         model.generate_until([SimpleNamespace(args=("Hello", {"max_gen_toks": 4, **settings}))])
     assert of_a_run.value.problems[0].partition(". ")[0] in str(of_a_task.value).replace("the engine's ", "")
 
 
-@pytest.mark.parametrize("kind", ["loglikelihood", "generate_until"])
-def test_a_request_that_does_not_fit_is_never_cut_and_the_window_that_is_named_holds_it(llama, kind):
-    from pipeline.evaluation.checks.tasks.harness import EngineModel
-
-    plan, context, sent = pipeline.plan([llama.override]), " ".join(tiny.CORPUS[:2]), []
-    request = SimpleNamespace(args=(context, " dog" if kind == "loglikelihood" else {"max_gen_toks": 4}))
-
-    def model_with(window):
-        tasks = TasksPlan((), (), False, "", None, None, window)
-        return EngineModel(TaskRequest(tasks, plan.engine, plan.tokenizer_files, 0, Path()), engine)
-
-    def engine(requests):
-        sent.extend(requests)
-        return []
-
-    with pytest.raises(pipeline.Failed) as failure:
-        getattr(model_with(16), kind)([request])
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["choice", "written"])
+def test_a_request_that_does_not_fit_is_never_cut_and_each_fix_makes_it_fit(llama, tmp_path, kind):
+    folder = write_tasks(tmp_path / "tasks")
+    tasks = f"evaluate.tasks=[{folder}/last_word.yaml,{folder}/{kind}.yaml]"  # the first fits, and is not run either
+    asked = [llama.override, tasks, "evaluate.task_limit=3", "evaluate.num_fewshot=1", "evaluate.window=72"]
+    plan = pipeline.plan(asked)
+    too_long, sent = run_in_this_process(plan)
     assert sent == []
-    model = model_with(int(re.search(r"Try evaluate.window=(\d+)", str(failure.value))[1]))
-    getattr(model, kind)([request])
-    whole = tuple(model.tok_encode(context))
-    assert sent[0].token_ids[: len(whole)] == whole
+    assert too_long.longest.task == kind
+
+    problem = too_long_problem(too_long, plan, auto_keys=["limits.max_input_len", "limits.max_seq_len"])
+    assert problem.limit == 72
+    assert problem.fixes == [{"evaluate.window": problem.value}, {"evaluate.num_fewshot": 0}]
+    _, sent = run_in_this_process(pipeline.plan([*asked[:-1], f"evaluate.window={problem.value}"]))
+    new_tokens = [request.generation.max_new_tokens if hasattr(request, "generation") else 0 for request in sent]
+    assert max(len(request.token_ids) + new for request, new in zip(sent, new_tokens, strict=True)) == problem.value
+    assert run_in_this_process(pipeline.plan([*asked[:-2], "evaluate.num_fewshot=0", asked[-1]]))[1]
+
+
+def test_the_fix_for_a_long_request_raises_stated_limits_and_stays_within_the_model(llama, tmp_path):
+    tasks = write_tasks(tmp_path / "tasks")
+    plan = pipeline.plan([llama.override, *QUICK, f"evaluate.tasks={tasks}", "limits.max_seq_len=80"])
+    beyond = plan.engine.model.max_positions + 1
+
+    def fixes(num_tokens, zero_shot):
+        too_long = TooLong(RequestLength("written", 0, num_tokens), 1, zero_shot)
+        return too_long_problem(too_long, plan, auto_keys=["limits.max_input_len"]).fixes
+
+    wider = {"evaluate.window": 90, "limits.max_seq_len": 90}
+    assert fixes(90, 90) == [wider]
+    assert fixes(beyond, 90) == [wider | {"evaluate.num_fewshot": 0}]
+    assert fixes(beyond, beyond) == []
+
+
+@pytest.mark.long
+def test_a_long_request_fails_the_stage_and_names_its_document(cli, llama, tmp_path):
+    folder = write_tasks(tmp_path / "tasks")
+    outcome = cli(llama.override, *QUICK, f"evaluate.tasks={folder}/written.yaml", "evaluate.window=16", code=1)
+    error = outcome.result["error"]
+    assert re.search(r"Document \d of the task written needs (\d+) .*window=16.* evaluate.window=\1\.", error)
 
 
 def test_a_task_that_breaks_fails_the_stage_with_its_cause(cli, llama, tmp_path):
@@ -179,7 +219,8 @@ def test_a_task_that_breaks_fails_the_stage_with_its_cause(cli, llama, tmp_path)
 
 
 def test_tasks_that_cannot_run_are_refused_before_any_work(refusal, llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(memo, "recall", lambda topic, *_: ["arc_easy", "hellaswag"] if topic == "tasks" else None)
+    index = {"arc_easy": {}, "hellaswag": {}}
+    monkeypatch.setattr(memo, "recall", lambda topic, *_: index if topic == "task_index" else None)
     (write_tasks(tmp_path / "tasks") / "data.jsonl").unlink()
     Path("torn.yaml").write_text("task: [")
     Path("nameless.yaml").write_text("output_type: loglikelihood")

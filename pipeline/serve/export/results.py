@@ -67,9 +67,10 @@ def write_results(run: StoredRun, export_dir: Path, *, with_answers: bool) -> No
 
     if run.probes_file.exists():
         shutil.copyfile(run.probes_file, copy.probes_file)
-    if with_answers and run.generations_file.exists():
-        with run.generations_file.open("rb") as source, open_atomically(copy.generations_file) as destination:
-            shutil.copyfileobj(source, destination)
+    for file in (run.generations_file, run.task_samples_file):
+        if with_answers and file.exists():
+            with file.open("rb") as source, open_atomically(copy.path / file.name) as destination:
+                shutil.copyfileobj(source, destination)
 
 
 def read_results_plan(export_dir: Path) -> Plan:

@@ -25,7 +25,7 @@ def unjudged_changes(planning: CheckPlanContext, evaluation: EvaluationPlan, ear
     if ours.checkpoint.weights == theirs.checkpoint.weights == RANDOM_WEIGHTS:
         return ()
 
-    # Perplexity and tasks use no chat template and none of the run's generation settings, so they judge none of these.
+    # Perplexity and tasks use none of the run's prompts or generation settings, so they judge none of these.
     differs = {
         "tokenizer or chat template": ours.tokenizer != theirs.tokenizer,
         "end tokens": ours.end_token_ids != theirs.end_token_ids,

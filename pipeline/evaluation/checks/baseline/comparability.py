@@ -104,7 +104,11 @@ def _condition_problems(config: Config, evaluation: EvaluationPlan, theirs: Cond
         if name in ours:
             if differences := _describe_differences(ours[name], theirs[name]):
                 cause = f"cannot be compared on {name}: {differences}"
-                yield config.problem(BASELINE_KEY, cause, check.disabling_overrides, advice="Match the baseline")
+                matching = check.matching_overrides(ours[name], theirs[name])
+                if matching:
+                    yield config.problem(BASELINE_KEY, cause, matching, advice="Record the baseline again")
+                else:
+                    yield config.problem(BASELINE_KEY, cause, check.disabling_overrides, advice="Match the baseline")
         elif name in evaluation.skipped:
             yield config.problem(BASELINE_KEY, f"has {name}, which cannot be checked here. {evaluation.skipped[name]}")
 

@@ -5,16 +5,22 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from pipeline.config.schema import Settings
-from pipeline.errors import Fix, Refused
+from msgspec.structs import replace
+
+from pipeline.config import settings_of
+from pipeline.config.schema import PromptSettings, Settings
+from pipeline.errors import Failed, Fix, Refused
 from pipeline.evaluation.check import Check, CheckPlanContext, CheckRunContext, as_conditions, require
+from pipeline.evaluation.checks.tasks.chat import TASK_CHAT_KEY, chat_conditions, without_template
 from pipeline.evaluation.checks.tasks.files import plan_tasks
+from pipeline.evaluation.checks.tasks.lengths import TooLong, too_long_problem
 from pipeline.evaluation.metrics import STDERR_SUFFIX, Metric
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.base import Frozen
 from pipeline.spec.evaluation import EvaluationPlan, TasksPlan
 from pipeline.spec.plan import Plan
 from pipeline.spec.record import RunResult
+from pipeline.store.runs import StoredRun
 from pipeline.system.processes import SubprocessCall
 from pipeline.text import Line, Section, format_number, join_first, pluralize, short_path
 
@@ -33,6 +39,8 @@ class TaskRequest(Frozen, frozen=True):
     tokenizer_files: dict[str, bytes]
     seed: int
     report_file: Path  # where lm-eval's own results are written
+    samples_file: Path
+    prompts: PromptSettings  # the system prompt, template arguments and date, for tasks that use the chat template
 
 
 class TaskScores(Frozen, frozen=True):
@@ -77,17 +85,23 @@ class TasksCheck(Check):
 
     def plan(self, planning: CheckPlanContext, evaluation: EvaluationPlan) -> EvaluationPlan:
         if not planning.settings.tasks:
-            planning.note_unused("without evaluate.tasks", "task_limit", "num_fewshot")
+            planning.note_unused("without evaluate.tasks", "task_limit", "num_fewshot", "task_chat")
             return evaluation
 
         tasks = plan_tasks(planning)
         settings = {"task_limit": tasks.limit, "num_fewshot": tasks.num_fewshot, "window": tasks.window}
         conditions = {"tasks": tasks.digest} | tasks.sources | as_conditions("evaluate", settings)
+        conditions |= chat_conditions(planning, tasks.chat)
         return self.add_to_plan(evaluation, conditions, tasks=tasks)
 
+    def matching_overrides(self, ours: Mapping[str, str], theirs: Mapping[str, str]) -> Fix | None:
+        """Returns the override that turns the chat template off, if that is all that the baseline differs in."""
+        return {TASK_CHAT_KEY: False} if without_template(ours) == theirs else None
+
     def describe(self, evaluation: EvaluationPlan) -> str:
-        names = [short_path(name) for name in require(evaluation.tasks).names]
-        return f"tasks {join_first(names)}"
+        tasks = require(evaluation.tasks)
+        names = [short_path(name) for name in tasks.names]
+        return f"tasks {join_first(names)} ({_describe_template_use(tasks.chat_tasks)})"
 
     def measure(self, run: CheckRunContext) -> None:
         run.report_status("running the tasks")
@@ -113,9 +127,38 @@ class TasksCheck(Check):
             label = name.ljust(width).removeprefix(TASK_PREFIX)
             lines.append(Line(label, text))
 
-        limit = require(plan.evaluation.tasks).limit
-        details = [f"up to {pluralize(limit, 'document')} each"] if limit else []
+        record = StoredRun(Path(result.run_dir))
+        report = _read_report(record.path)
+        if report.get("cut_in_reasoning"):
+            answers = pluralize(report["cut_in_reasoning"], "answer")
+            text = f"{answers} ran out of tokens while reasoning, and counted as empty. Raise the task's max_gen_toks."
+            lines.append(Line("cut short", text, "yellow"))
+        if record.task_samples_file.exists():
+            lines.append(Line("samples", short_path(record.task_samples_file), wrap=False))
+
+        tasks = require(plan.evaluation.tasks)
+        details = [f"up to {pluralize(tasks.limit, 'document')} each"] if tasks.limit else []
+        # The report is the last word, as a task that is a Python class can set its kind when it is loaded.
+        details.append(_describe_template_use(report.get("chat_tasks", tasks.chat_tasks)))
         return Section("Tasks", lines, details)
+
+
+def _describe_template_use(chat_tasks: Sequence[str]) -> str:
+    """Returns a phrase that says which tasks go through the chat template."""
+    return f"chat template for {join_first(chat_tasks)}" if chat_tasks else "no chat template"
+
+
+def _read_report(run_folder: Path) -> dict[str, Any]:
+    """Returns the run's tasks.json, or {} if there is no such file. Raises Refused if the file is damaged."""
+    file = run_folder / _REPORT_FILE
+    if not file.is_file():
+        return {}
+    try:
+        report: dict[str, Any] = json.loads(file.read_bytes())  # it may hold NaN, which msgspec does not read
+        report["higher_is_better"] = report["higher_is_better"] or {}
+    except (ValueError, LookupError, TypeError) as error:
+        raise Refused(f"{file} is damaged: {error}. Restore it, or remove it.") from None
+    return report
 
 
 def read_score_directions(run_folder: Path, metrics: Collection[str]) -> dict[str, bool]:
@@ -123,15 +166,10 @@ def read_score_directions(run_folder: Path, metrics: Collection[str]) -> dict[st
 
     The result is empty if there is no such file. Raises Refused if the file is damaged.
     """
-    file = run_folder / _REPORT_FILE
-    if not any(name.startswith(TASK_PREFIX) for name in metrics) or not file.is_file():
+    if not any(name.startswith(TASK_PREFIX) for name in metrics):
         return {}
-    try:
-        report = json.loads(file.read_bytes())  # it may hold NaN, which msgspec does not read
-        by_task: dict[str, dict[str, bool | None]] = report["higher_is_better"] or {}
-    except (ValueError, LookupError, TypeError) as error:
-        raise Refused(f"{file} is damaged: {error}. Restore it, or remove it.") from None
 
+    by_task: dict[str, dict[str, bool | None]] = _read_report(run_folder).get("higher_is_better", {})
     declared = {
         f"{TASK_PREFIX}{task}.{score}": higher for task, scores in by_task.items() for score, higher in scores.items()
     }
@@ -145,17 +183,29 @@ def read_score_directions(run_folder: Path, metrics: Collection[str]) -> dict[st
 
 
 def _run_harness(run: CheckRunContext) -> TaskScores:
-    """Starts lm-eval's process, answers each list of requests that it sends, and returns its scores."""
+    """Starts lm-eval's process, answers each list of requests that it sends, and returns its scores.
+
+    Raises Failed, with no request run, if any is too long.
+    """
     plan = run.plan
-    tasks = require(plan.evaluation.tasks)
-    report_file = run.folder.path / _REPORT_FILE
-    request = TaskRequest(tasks, plan.engine, plan.tokenizer_files, plan.generation.seed, report_file)
+    record = StoredRun(run.folder.path)
+    request = TaskRequest(
+        tasks=require(plan.evaluation.tasks),
+        engine=plan.engine,
+        tokenizer_files=plan.tokenizer_files,
+        seed=plan.generation.seed,
+        report_file=record.path / _REPORT_FILE,
+        samples_file=record.task_samples_file,
+        prompts=replace(settings_of(plan).prompts, date=plan.workload.date),
+    )
     log = run.folder.logs / "tasks.log"
     with SubprocessCall(f"{__name__}.harness:evaluate", request, "lm-eval", log, _HARNESS_ENV) as harness:
         while True:
             message = harness.recv()
             if isinstance(message, TaskScores):
                 return message
+            if isinstance(message, TooLong):
+                raise Failed(too_long_problem(message, plan, record.read_request().automatic).sentence())
             harness.send(_answer_in_order(run, message))
 
 

@@ -1,8 +1,9 @@
 """Finds and validates the tasks in `evaluate.tasks`, as far as that is possible without importing lm-eval."""
 
 import glob
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,6 +14,8 @@ from pipeline.backends import all_backends, get_backend
 from pipeline.config.documents import check_expansion
 from pipeline.errors import Failed, Fix, Problem, ProblemCollector, Refused, closest_match
 from pipeline.evaluation.check import CheckPlanContext
+from pipeline.evaluation.checks.tasks.chat import requested_task_chat, simplest_task_chat, uses_template
+from pipeline.evaluation.checks.tasks.members import TaskIndex, TaskKind, expand_tasks
 from pipeline.evaluation.checks.tasks.sources import HARNESS_VERSION, source_conditions, strings_in
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.evaluation import TasksPlan
@@ -33,7 +36,8 @@ def plan_tasks(planning: CheckPlanContext) -> TasksPlan:
     harness_version = installed_version("lm_eval")
     if not harness_version:
         raise Refused("evaluate.tasks needs lm-eval: `pip install lm-eval` (the tasks extra).")
-    names, configs = _resolve_entries(settings.tasks, harness_version)
+    packaged_index = cache(partial(_read_packaged_index, harness_version))
+    names, configs = _resolve_entries(settings.tasks, packaged_index)
     planning.check_can_score_text("evaluate.tasks")
 
     # A group names its members, which are in its folder or are lm-eval's own.
@@ -50,8 +54,12 @@ def plan_tasks(planning: CheckPlanContext) -> TasksPlan:
     if uses_packaged_tasks:  # they change with lm-eval's version
         sources[HARNESS_VERSION] = harness_version
 
-    tasks = TasksPlan(
-        names=(*names, *map(str, configs)),
+    entries = (*names, *map(str, configs))
+    members = expand_tasks(entries, group_folders, packaged_index)
+    _check_beams(members, planning.engine)
+    task_chat = simplest_task_chat(requested_task_chat(planning), members)
+    return TasksPlan(
+        names=entries,
         folders=group_folders,
         packaged=uses_packaged_tasks,
         digest=digest_of([sorted(names), sorted(map(file_digest, digested_files))]),
@@ -59,12 +67,14 @@ def plan_tasks(planning: CheckPlanContext) -> TasksPlan:
         num_fewshot=settings.num_fewshot,
         window=planning.scoring_window,
         sources=sources,
+        chat=task_chat,
+        chat_tasks=tuple(task.name for task in members if uses_template(task_chat, task.output_type)),
     )
-    _check_beams(tasks, planning.engine)
-    return tasks
 
 
-def _resolve_entries(entries: Iterable[str], harness_version: str) -> tuple[list[str], dict[Path, _TaskConfig]]:
+def _resolve_entries(
+    entries: Iterable[str], packaged_index: Callable[[], TaskIndex]
+) -> tuple[list[str], dict[Path, _TaskConfig]]:
     """Returns the entries that name lm-eval's own tasks, and the content by path of the other entries' task files.
 
     Raises Refused with the problems of all the entries that are unknown or unreadable.
@@ -77,23 +87,21 @@ def _resolve_entries(entries: Iterable[str], harness_version: str) -> tuple[list
             if "/" in entry or entry.endswith((".yaml", ".yml")):
                 configs |= _read_file_or_folder(entry)
             else:
-                _check_packaged_name(entry, harness_version)
+                _check_packaged_name(entry, packaged_index())
                 names.append(entry)
     problems.check()
     return names, configs
 
 
-def _check_beams(tasks: TasksPlan, engine: EngineSpec) -> None:
-    """Raises Refused if the engine has a fixed beam width, and a task generates with another.
-
-    Only lm-eval can expand names, groups and includes, so for such an engine this starts lm-eval's process.
-    """
+def _check_beams(tasks: Sequence[TaskKind], engine: EngineSpec) -> None:
+    """Raises Refused if the engine has a fixed beam width, and a task generates with another."""
     beam_width = engine.limits.max_beam_width
     if not get_backend(engine.backend).runner.has_fixed_beam_width or beam_width <= 1:
         return
 
-    beams_by_task = _query_index("beams_by_task", tasks, advice="Check the task files")
-    mismatches = [f"{name} (num_beams={beams})" for name, beams in beams_by_task.items() if beams != beam_width]
+    mismatches = [
+        f"{task.name} (num_beams={task.num_beams})" for task in tasks if task.num_beams not in (None, beam_width)
+    ]
     if not mismatches:
         return
 
@@ -108,24 +116,26 @@ def _check_beams(tasks: TasksPlan, engine: EngineSpec) -> None:
     raise Refused(Problem(cause, fixes, key="backend", value=engine.backend))
 
 
-def _query_index(function: str, argument: object, advice: str) -> Any:
-    """Returns the result of a function of index.py, run in a process of its own. Raises Refused if that fails."""
+def _read_packaged_index(harness_version: str) -> TaskIndex:
+    """Returns the index of lm-eval's own tasks, which is remembered for each version. Raises Refused if that fails."""
+    index = memo.recall("task_index", harness_version, TaskIndex)
+    if index:
+        return index
     try:
         with (
             TemporaryDirectory() as scratch,
-            SubprocessCall(f"{__package__}.index:{function}", argument, "lm-eval", Path(scratch, "log"), {}) as call,
+            SubprocessCall(f"{__package__}.index:read_index", None, "lm-eval", Path(scratch, "log"), {}) as call,
         ):
-            return call.recv()
+            fresh_index: TaskIndex = call.recv()
     except Failed as failure:
-        raise Refused(Problem(f"evaluate.tasks cannot be read: {first_line(failure)}", advice=advice)) from None
+        cause = f"evaluate.tasks cannot be read: {first_line(failure)}"
+        raise Refused(Problem(cause, advice="Install lm-eval again")) from None
+    memo.remember("task_index", harness_version, fresh_index)
+    return fresh_index
 
 
-def _check_packaged_name(name: str, harness_version: str) -> None:
-    """Raises Refused if lm-eval has no task of this name. Its list of names is remembered for each version."""
-    known_names = memo.recall("tasks", harness_version, list[str])
-    if not known_names:
-        known_names = _query_index("all_names", None, advice="Install lm-eval again")
-        memo.remember("tasks", harness_version, known_names)
+def _check_packaged_name(name: str, known_names: Collection[str]) -> None:
+    """Raises Refused if lm-eval has no task of this name."""
     if name in known_names:
         return
 
