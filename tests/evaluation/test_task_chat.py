@@ -85,7 +85,8 @@ def test_a_mixed_group_matches_the_harness_and_its_samples_stay_private(cli, cha
 
     sizes = {"limit": 3, "num_fewshot": 1}
     chat = {"apply_chat_template": True, "system_instruction": "Be brief."}
-    template_args = {"tone": "dry", "strftime_now": lambda _: "99"}
+    template_args = {"tone": "dry"}
+    set_template(chat_llama, DATED.replace("strftime_now('%y')", "'99'"))  # transformers has only today's date
     expected = harness_samples(chat_llama, folder, ["written", "prefixed"], template_args, **chat, **sizes)
     expected |= harness_samples(chat_llama, folder, ["choice", "rolling"], **sizes)
     rows = read_rows("outputs/latest/task_samples.jsonl")

@@ -59,7 +59,7 @@ def expand_tasks(names: Sequence[str], folders: Sequence[str], packaged: Callabl
             tasks += _tasks_in(outline(read_with_includes(Path(name))), look_up, parents=())
         else:
             tasks += _tasks_named({"task": name}, look_up, parents=())
-    return tasks
+    return list(dict.fromkeys(tasks))
 
 
 _LookUp = Callable[[str], dict[str, Any] | list[str]]
