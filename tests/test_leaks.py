@@ -101,7 +101,12 @@ def test_a_tracker_gets_no_prompt_or_answer_unless_asked(cli, model, sent):
     assert [holding(sent, text) for text in (PROMPT, SYSTEM, ARGUMENT, answer)] == [[]] * 4
     assert json.loads(sent["0/entry"])["metrics"]["top1_agreement"] == 1
 
+    Path("outputs/latest/task_samples.jsonl").write_text(json.dumps({"prompt": PROMPT}))
+    cli("resume", "outputs/latest")
+    assert holding(sent, PROMPT) == []
+
     cli("resume", "outputs/latest", "track.answers=true")
+    assert "0/task_samples.jsonl" in holding(sent, PROMPT)
     assert {"0/report.html", "0/summary.md"} < set(holding(sent, PROMPT))
     assert "0/result.json" in holding(sent, answer)
     assert json.loads(sent["0/entry"])["settings"]["prompts.system"] == SYSTEM

@@ -141,6 +141,17 @@ def test_a_prompt_has_the_servers_tokens_even_if_a_document_spells_a_control_tok
         assert token_ids.count(model.prefix_token_id) == 1
 
 
+@pytest.mark.long
+def test_a_chat_format_that_is_built_into_the_tokenizer_is_used(tmp_path, folder):
+    (tmp_path / "glm").mkdir()
+    model = tiny.chatglm(tmp_path / "glm", 3)
+    asked = [f"evaluate.tasks=[{folder}/written.yaml,{folder}/choice.yaml]", "evaluate.task_limit=1"]
+    plan = pipeline.plan([model.override, *asked, "evaluate.task_chat=true", f"prompts.text={tiny.CORPUS[0]}"])
+    _, sent = run_in_this_process(plan)
+    served = plan.prompts[0].token_ids
+    assert [request.token_ids[: len(served)] for request in sent] == [served] * 4
+
+
 @pytest.mark.parametrize(
     ("words", "expected"),
     [

@@ -118,13 +118,13 @@ class TasksCheck(Check):
     def result_section(self, plan: Plan, result: RunResult) -> Section:
         metrics = result.metrics
         names = [name for name in metrics if name.startswith(TASK_PREFIX) and not name.endswith(STDERR_SUFFIX)]
-        width = 1 + max(map(len, names), default=0)
+        width = 1 + max(map(len, names), default=0) - len(TASK_PREFIX)
         lines = []
         for name in names:
             text = format_number(metrics[name])
             if name + STDERR_SUFFIX in metrics:
                 text += f" ± {metrics[name + STDERR_SUFFIX]:.2g}"
-            label = name.ljust(width).removeprefix(TASK_PREFIX)
+            label = name.removeprefix(TASK_PREFIX).ljust(width)
             lines.append(Line(label, text))
 
         record = StoredRun(Path(result.run_dir))
@@ -132,9 +132,9 @@ class TasksCheck(Check):
         if report.get("cut_in_reasoning"):
             answers = pluralize(report["cut_in_reasoning"], "answer")
             text = f"{answers} ran out of tokens while reasoning, and counted as empty. Raise the task's max_gen_toks."
-            lines.append(Line("cut short", text, "yellow"))
+            lines.append(Line("cut short".ljust(width), text, "yellow"))
         if record.task_samples_file.exists():
-            lines.append(Line("samples", short_path(record.task_samples_file), wrap=False))
+            lines.append(Line("samples".ljust(width), short_path(record.task_samples_file), wrap=False))
 
         tasks = require(plan.evaluation.tasks)
         details = [f"up to {pluralize(tasks.limit, 'document')} each"] if tasks.limit else []
