@@ -18,7 +18,7 @@ from pipeline.redaction import redact_settings
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.plan import Plan
 from pipeline.spec.record import FINISHED_STATUSES, Completion, GitState, RunResult
-from pipeline.store.digests import digest_of, file_digest
+from pipeline.store.digests import digest_of
 from pipeline.store.runs import StoredRun
 from pipeline.store.sweeps import is_sweep, point_folder, read_sweep
 
@@ -218,7 +218,7 @@ def _environment(run: StoredRun, plan: Plan, result: RunResult) -> dict[str, str
         "model config": digest_of(engine.model),
         "tokenizer": engine.tokenizer,
         "end tokens": engine.end_token_ids,
-        "prompts": file_digest(run.prompts_file) if run.prompts_file.is_file() else None,
+        "prompts": run.read_prompts_digest(),
         "perplexity text": perplexity.digest if perplexity else None,
         "task files": tasks.digest if tasks else None,
     }
@@ -226,6 +226,9 @@ def _environment(run: StoredRun, plan: Plan, result: RunResult) -> dict[str, str
         inputs[SAMPLER_KEY] = plan.sampler_version
     if tasks:
         inputs |= tasks.sources
+    if plan.evaluation.scores:
+        inputs["labelled rows"] = plan.evaluation.conditions["scores"]["labelled rows"]
+        inputs |= plan.evaluation.scores.sources
 
     for name, version in engine.versions.items():
         if name not in result.versions:

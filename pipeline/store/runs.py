@@ -28,8 +28,8 @@ from pipeline.spec.record import (
     RunResult,
     is_unchecked,
 )
-from pipeline.spec.work import Label, PromptInput, make_prompt_input
-from pipeline.store.digests import digest_of
+from pipeline.spec.work import Label, PromptInput, PromptRow, make_prompt_input
+from pipeline.store.digests import digest_of, file_digest
 from pipeline.store.files import read_versioned, refusing_unreadable
 from pipeline.store.scored_rows import labels_digest, scored_rows
 
@@ -175,6 +175,16 @@ class StoredRun:
                 "Restore it, or replay with other prompts as prompts.file."
             )
         return prompts
+
+    def read_prompts_digest(self) -> str | None:
+        """Returns a digest of the prompts without their ids and labels, or None if there is no prompts.jsonl."""
+        if not self.prompts_file.is_file():
+            return None
+        try:
+            rows = msgspec.json.Decoder(PromptRow).decode_lines(self.prompts_file.read_bytes())
+        except (msgspec.DecodeError, UnicodeError):  # a damaged file still differs from an intact one
+            return file_digest(self.prompts_file)
+        return digest_of(msgspec.json.encode(rows))  # as bytes, since walking a million rows takes seconds
 
     def read_labels(self) -> list[Label]:
         """Returns a label for each prompt, or [] if no row had an id or a label. Raises Refused if one was edited."""

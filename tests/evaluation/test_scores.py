@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import pipeline
+from pipeline.api.replay import replay
 from pipeline.launch.ranks import Ranks
 from pipeline.stages.shareable import ShareableRecord
 from pipeline.store.runs import StoredRun
@@ -52,6 +53,10 @@ def test_answers_are_scored_recorded_and_replayed(cli, llama):
     run = StoredRun(Path("outputs/latest").resolve())
     shared = ShareableRecord(run.path, with_answers=False).files()
     assert b"confidential" not in b"".join(shared.values())
+
+    relabelled = replay(run.path, ["evaluate.expected=weight", "evaluate.scorers=number"])
+    assert [row.expected for row in relabelled.run.generations] == [1, 2, 6]
+    assert relabelled.differences.keys() & {"prompts", "labelled rows"} == {"labelled rows"}
 
     Path("rows.jsonl").unlink()
     assert cli("replay", run.path).rows == outcome.rows
