@@ -9,6 +9,7 @@ import transformers
 
 import pipeline
 from pipeline.api.recorded import compose_from_record
+from pipeline.serve.export.results import write_results
 from pipeline.spec.work import GenerateOutput
 from pipeline.store import memo
 from pipeline.store.runs import StoredRun
@@ -96,8 +97,9 @@ def test_a_mixed_group_matches_the_harness_and_its_samples_stay_private(cli, cha
     assert "task_samples.jsonl" in outcome.out
     assert Path("outputs/latest/task_samples.jsonl").stat().st_mode & 0o077 == 0
 
-    cli("export", "outputs/latest", "serve.export_dir=without")
-    cli("export", "outputs/latest", "serve.export_dir=with", "serve.export_answers=true")
+    for name in ("without", "with"):
+        Path(name).mkdir()
+        write_results(StoredRun(Path("outputs/latest")), Path(name), with_answers=name == "with")
     assert not list(Path("without").rglob("task_samples.jsonl"))
     assert read_rows("with/results/task_samples.jsonl") == rows
 
