@@ -141,7 +141,7 @@ def test_a_recipes_sweep_is_checked(refusal, text, said):
 
 def test_the_plan_counts_shared_work_once(cli, llama):
     plan = json.loads(cli("plan", "recipe=choose", llama.override, "--json").out)
-    assert (len(plan["points"]), plan["conversions"], plan["builds"]) == (12, 2, 12)
+    assert (len(plan["points"]), plan["conversions"], plan["builds"]) == (12, 2, 6)  # no limit is built in
     assert not Path("outputs").exists()
     cli("build", llama.override, "dtype=int8,float32", "-m", "generation.seed=1,2")
     assert [result(n)["stages"]["build"]["status"] for n in (1, 2, 3, 4)] == ["done", "cached", "done", "cached"]

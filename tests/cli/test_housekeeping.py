@@ -40,7 +40,7 @@ def test_the_list_says_what_is_there(cli, llama, aged):
     assert ["10 days ago" in lines[1], "int8" in lines[1], "damaged" in lines[2]] == [True] * 3
     assert "holds 0 artifacts" in cli("cache", "list", "cache_dir=none").out
     assert not Path("none").exists()
-    cli("build", llama.override, "generation.num_beams=2")
+    cli("build", llama.override, "backend=onnxruntime", "generation.num_beams=2")
     assert cli("cache", "list").out.count("beams 2") == 1
 
 
