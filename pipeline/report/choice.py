@@ -54,12 +54,12 @@ class RunChoice:
     @property
     def bounds_clause(self) -> str:
         """Returns " with " and the bounds, to end a sentence with, or an empty string if there are none."""
-        conditions = list(map(str, self.bounds))
+        conditions = [", ".join(map(str, self.bounds))] if self.bounds else []
         if self.is_held_to_labels:
             conditions.append("scores within chance of the most accurate run's")
         if not conditions:
             return ""
-        return f" with {', '.join(conditions)}"
+        return f" with {' and '.join(conditions)}"
 
     @property
     def score_caveats(self) -> list[str]:

@@ -127,6 +127,7 @@ class BaselinePlan(Frozen, frozen=True):
     answers: tuple[KeptAnswer, ...] = ()  # the baseline's answers to the prompts that both runs have
     max_changed_answers: float | None = None  # the share that may change; None where other metrics judge the change
     changes: tuple[str, ...] = ()  # the differences between the runs that only their answers can judge
+    row_scores: dict[str, dict[str, float]] = field(default_factory=dict)  # its scores, by `ScoredRow.key`
 
 
 class EvaluationPlan(Frozen, frozen=True):

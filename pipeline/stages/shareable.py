@@ -97,6 +97,8 @@ class ShareableRecord:
             return self.command(value)
         if field == "answers" and not self._with_answers:  # the run's, and its baseline's
             return []
+        if field == "row_scores" and not self._with_answers:  # a digest of a short prompt and label can be guessed
+            return {}
         if isinstance(value, dict):
             return {name: self._redact_json(item, name) for name, item in value.items()}
         if isinstance(value, list):

@@ -1,7 +1,8 @@
 """The baseline check: compares a run's figures and answers with those of an earlier run."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -23,6 +24,9 @@ from pipeline.evaluation.checks.baseline.comparability import (
     unrecorded_task_sources,
     why_answers_are_incomparable,
 )
+from pipeline.evaluation.checks.baseline.scored_rows import covers_every_row, score_change_lines, score_changes
+from pipeline.evaluation.checks.scores.names import is_score
+from pipeline.evaluation.checks.scores.paired import lowest_passing_score
 from pipeline.evaluation.metrics import noise_margin
 from pipeline.spec.evaluation import BaselinePlan, EvaluationPlan, KeptAnswer
 from pipeline.spec.plan import Plan
@@ -74,6 +78,7 @@ class BaselineCheck(Check):
             answers=answers,
             max_changed_answers=max_changed,
             changes=changes,
+            row_scores=earlier.row_scores if evaluation.scores else {},
         )
 
         skipped = evaluation.skipped | omitted_scores(config, evaluation, earlier.conditions)
@@ -104,12 +109,16 @@ class BaselineCheck(Check):
 
     def judge(self, run: CheckRunContext) -> Iterator[Verdict]:
         baseline = require(run.plan.evaluation.baseline)
-        yield from baseline_verdicts(run.metrics, baseline, run.higher_is_better)
+        changes = score_changes(baseline, run.folder.path, run.metrics).values()
+        by_chance = [each.metric for each in changes if each.is_within_chance and covers_every_row(each, run.metrics)]
+        yield from baseline_verdicts(run.metrics, baseline, run.higher_is_better, by_chance)
         if baseline.answers and baseline.max_changed_answers is not None:
             changed = run.metrics[CHANGED_ANSWERS.name]
             yield Verdict.of(CHANGED_ANSWERS.name, changed, baseline.max_changed_answers, at_least=False)
 
     def result_section(self, plan: Plan, result: RunResult) -> Section:
+        baseline = require(plan.evaluation.baseline)
+        changes = score_changes(baseline, Path(result.run_dir), result.metrics)
         label_width = 1 + max((len(verdict.metric) for verdict in result.checks), default=0)
         lines = []
         for verdict in result.checks:
@@ -117,16 +126,23 @@ class BaselineCheck(Check):
                 value = format_number(result.metrics[verdict.metric])
                 text = f"{value:11}was {format_number(verdict.baseline):11}{verdict}"
                 lines.append(Line(verdict.metric.ljust(label_width), text, verdict_style(verdict)))
+                if verdict.metric in changes:
+                    lines += score_change_lines(changes[verdict.metric], verdict, baseline, result)
 
         lines += _answer_lines(plan, result, label_width)
-        baseline = require(plan.evaluation.baseline)
         return Section("Against the baseline", lines, [short_path(baseline.path)])
 
 
 def baseline_verdicts(
-    metrics: Mapping[str, float], baseline: BaselinePlan, higher_is_better: Mapping[str, bool]
+    metrics: Mapping[str, float],
+    baseline: BaselinePlan,
+    higher_is_better: Mapping[str, bool],
+    by_chance: Collection[str] = (),
 ) -> Iterator[Verdict]:
-    """Yields a verdict for each metric that both runs measured and that has a tolerance."""
+    """Yields a verdict for each metric that both runs measured and that has a tolerance.
+
+    `by_chance` names the scores whose change is within chance.
+    """
     for name, value in metrics.items():
         metric = get_metric(name)
         has_tolerance = metric.tolerance is not None or name in baseline.tolerances
@@ -134,6 +150,12 @@ def baseline_verdicts(
             continue
 
         before = baseline.metrics[name]
+        if is_score(name):
+            stated_tolerance = baseline.tolerances.get(name, baseline.tolerance)
+            bound = lowest_passing_score(name, before, stated_tolerance, is_within_chance=name in by_chance)
+            yield Verdict.of(name, value, bound, at_least=True, baseline=before)
+            continue
+
         margin = _allowed_margin(name, metrics, baseline)
         if higher_is_better.get(name, metric.better == "higher"):
             yield Verdict.of(name, value, before - margin, at_least=True, baseline=before)
@@ -225,7 +247,8 @@ def _explain_answer_bound(changes: Sequence[str]) -> str:
     text = f"This run differs from the baseline in its {', '.join(changes)}, and no score of both runs covers that."
     if set(changes) <= JUDGED_BY_SCORES:
         return (
-            f"{text} Give both runs evaluate.text or evaluate.tasks, or accept the change with {_ACCEPT_ANY_ANSWERS}."
+            f"{text} Give both runs labels, evaluate.text or evaluate.tasks, "
+            f"or accept the change with {_ACCEPT_ANY_ANSWERS}."
         )
     return f"{text} If the new answers are right, accept them with {_ACCEPT_ANY_ANSWERS}."
 

@@ -12,6 +12,7 @@ from pipeline.config.schema import Settings
 from pipeline.errors import Problem, Refused
 from pipeline.evaluation.answer_faults import CUT_ANSWERS
 from pipeline.evaluation.checks.baseline.answers import CHANGED_ANSWERS, COMPARED_ANSWERS
+from pipeline.evaluation.checks.scores.paired import scores_by_key
 from pipeline.evaluation.metrics import STAGE_METRICS
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.evaluation import Conditions, KeptAnswer
@@ -35,6 +36,7 @@ class BaselineRun:
     generation: Generation
     answers: tuple[KeptAnswer, ...]
     sampler_version: int
+    row_scores: dict[str, dict[str, float]]
 
 
 def find_baseline(settings: Settings) -> Path | None:
@@ -63,6 +65,7 @@ def read_baseline_run(folder: Path, config: Config) -> BaselineRun:
     with _refusing_as_baseline(config):
         plan = run.read_plan()
         answers = run.read_kept_answers()
+        row_scores = scores_by_key(run.read_scored_rows()) if plan.evaluation.scores else {}
     # A baseline that its own release passed keeps gating, even if that release skipped a check.
     if not was_ok or not all(check.passed for check in result.checks):
         raise Refused(_failed_checks_problem(result, plan, config))
@@ -90,6 +93,7 @@ def read_baseline_run(folder: Path, config: Config) -> BaselineRun:
         generation=plan.generation,
         answers=answers,
         sampler_version=plan.sampler_version,
+        row_scores=row_scores,
     )
 
 

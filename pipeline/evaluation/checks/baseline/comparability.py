@@ -50,14 +50,15 @@ def why_answers_are_incomparable(planning: CheckPlanContext, earlier: BaselineRu
 def omitted_scores(config: Config, evaluation: EvaluationPlan, theirs: Conditions) -> dict[str, str]:
     """Returns a message, by check name, for each of the baseline's scores that this run omits without saying so.
 
-    A score is that of perplexity or tasks. The user says so by stating the setting that turns the check off.
+    A score is that of labels, perplexity or tasks. The user says so by stating the setting that turns the check off.
     """
     reasons = {}
     for check in all_checks():
         if check.scores_model_quality and check.name in theirs and not check.is_planned(evaluation):
             ((key, off_value),) = check.disabling_overrides.items()
-            if not config.stated(key):
-                advice = f"Give this run its {key}, or state {cite(key, off_value)}"
+            is_on = bool(config.values[key])  # as evaluate.scorers is, in a run that lacks only the labels
+            if is_on or not config.stated(key):
+                advice = f"Give this run its {'labels' if is_on else key}, or state {cite(key, off_value)}"
                 reasons[check.name] = f"The baseline measured it. {advice}."
     return reasons
 

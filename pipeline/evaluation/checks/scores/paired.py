@@ -6,6 +6,7 @@ from statistics import fmean
 
 import numpy as np
 
+from pipeline.evaluation.checks import get_metric
 from pipeline.spec.base import Frozen
 from pipeline.spec.evaluation import ScoredRow, row_name
 from pipeline.text import Line, format_number, join_first, pluralize
@@ -99,14 +100,16 @@ def compare_scores(metric: str, before: RowScores, after: Iterable[ScoredRow]) -
     )
 
 
-def lowest_passing_score(before: float, tolerance: float, *, allows_chance: bool) -> float:
-    """Returns the least that a score may fall to. `tolerance` is a share of the earlier score.
+def lowest_passing_score(metric: str, before: float, tolerance: float | None, *, is_within_chance: bool) -> float:
+    """Returns the least that a score may fall to. `tolerance` is a share of the earlier score, or None for the default.
 
-    Chance may at most double the tolerance. Almost any loss on a few rows could be chance, so allowing all that chance
+    Chance may at most double the default. Almost any loss on a few rows could be chance, so allowing all that chance
     explains would pass 11 of 16 against 16 of 16.
     """
-    if allows_chance:
-        tolerance *= 2
+    if tolerance is None:
+        tolerance = get_metric(metric).tolerance or 0.0
+        if is_within_chance:
+            tolerance *= 2
     return before - (tolerance + _ROUNDING) * abs(before)
 
 

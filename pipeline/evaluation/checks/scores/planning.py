@@ -23,6 +23,7 @@ from pipeline.store.digests import digest_of
 from pipeline.text import join_first, pluralize
 
 SCORERS_KEY = "evaluate.scorers"
+ROWS_CONDITION = "labelled rows"
 SCORE_NOTHING: Fix = {SCORERS_KEY: ()}
 _BUILTIN_NAMES = (*TEXT_SCORERS, JSON_SCORER)
 
@@ -52,7 +53,7 @@ def plan_scores(config: Config, prompts: Sequence[Prompt], notes: list[str]) -> 
     }
     return ScoresPlan(
         scorers=tuple(with_absolute_paths.get(scorer, scorer) for scorer in scorers),
-        metrics=tuple(SCORE_PREFIX + _short_name(scorer) for scorer in scorers),
+        metrics=tuple(map(scorer_metric, scorers)),
         num_rows=len(prompts),
         json_fields=json_fields,
         lists_are_answers=lists_are_answers,
@@ -71,7 +72,12 @@ def score_conditions(plan: ScoresPlan, prompts: Sequence[Prompt]) -> dict[str, s
         label = prompt.label if reads_columns else prompt.label.expected
         row_digests.append(digest_of([prompt.prompt_input, label]))
     scorers = as_conditions("evaluate", {"scorers": sorted(map(_short_name, plan.scorers))})
-    return {"labelled rows": digest_of(sorted(row_digests))} | scorers | plan.sources
+    return {ROWS_CONDITION: digest_of(sorted(row_digests))} | scorers | plan.sources
+
+
+def scorer_metric(scorer: str) -> str:
+    """Returns the metric of one of `evaluate.scorers`, such as "score.exact"."""
+    return SCORE_PREFIX + _short_name(scorer)
 
 
 def _short_name(scorer: str) -> str:
