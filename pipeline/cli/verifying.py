@@ -33,6 +33,7 @@ _ADVICE: dict[Cause, str] = {
     "other defaults": "Start the server with the run's system prompt and generation settings: `pipeline serve RUN` "
     "does, and vLLM takes --override-generation-config. If every client sends its own, say what the server is meant "
     "to have, as in prompts.system= (for none) or generation.temperature=1.",
+    "lower scores": "Serve the run itself, or accept a share of loss with evaluate.tolerances.score.NAME.",
     "another limit": "Start the server with the run's limits, or evaluate a run that has the server's.",
     "a request that it does not take": "Verify a run whose generation settings this server has.",
     "too little evidence": "Run again, which records probes with today's date. For a server that gives no log "
@@ -79,6 +80,8 @@ def _show_conclusion(terminal: Terminal, verification: Verification) -> None:
     for cause in verification.causes:
         if cause == "too little evidence":
             terminal.print("The endpoint is not verified: there is too little evidence.", "bold red")
+        elif cause == "lower scores":
+            terminal.print("The endpoint does worse than the run on the labels.", "bold red")
         else:
             terminal.print(f"The endpoint differs from the run. Likely cause: {cause}.", "bold red")
         terminal.print(_ADVICE[cause])
@@ -98,6 +101,9 @@ def _sections(verified: VerifyOutcome) -> Iterator[Section]:
     """Yields the checks, then the answers that differ and the endpoint's speed, where there are any."""
     verification = verified.verification
     yield Section("Checks", list(_check_lines(verification)))
+    for change in verification.score_changes:
+        if change.fixed or change.broke:
+            yield Section("Fixed and broken rows", list(change.row_lines()), [change.metric])
     if verification.differences:
         yield Section("Answers that differ", list(_difference_lines(verification)))
     if "speed_passes" in verified.result.metrics:

@@ -69,9 +69,12 @@ def verify(
     client = ModelClient(http_client, card)
     observer.connected(recorded, base_url, card)
 
-    findings, exchanges = EndpointComparison(client, recorded, observer).run()
+    comparison = EndpointComparison(client, recorded, observer)
+    findings, exchanges = comparison.run()
+    scores = comparison.score(exchanges)
+    findings += scores.findings
     changed_answers = _changed_answers(exchanges)
-    metrics = _answer_metrics(exchanges, changed_answers)
+    metrics = _answer_metrics(exchanges, changed_answers) | scores.metrics
 
     scenario = plan.evaluation.scenario
     if scenario:
@@ -89,6 +92,7 @@ def verify(
         server=card.owned_by,
         findings=tuple(findings),
         differences=tuple(changed_answers[:MAX_KEPT_ANSWERS]),
+        score_changes=tuple(scores.changes),
     )
     folder, result = write_verification_record(verification, plan, recorded.config, metrics, command, started)
     return VerifyOutcome(folder, verification, plan, result)

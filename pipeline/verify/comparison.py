@@ -22,6 +22,7 @@ from pipeline.verify.logprobs import LogprobVerdict, check_logprobs, is_decode_b
 from pipeline.verify.model_client import ModelClient
 from pipeline.verify.prompts import PromptExchange, check_prompts, send_prompt
 from pipeline.verify.recorded_run import RecordedRun
+from pipeline.verify.scores import EndpointScorer, EndpointScores
 from pipeline.verify.teacher_forcing import trace_answer
 
 T = TypeVar("T")
@@ -72,6 +73,13 @@ class EndpointComparison:
             shows_weights = _shows_weights(num_scored_tokens, traces, is_same_engine)
             findings += _check_evidence(findings, exchanges, shows_weights)
         return findings, exchanges
+
+    def score(self, exchanges: Sequence[PromptExchange]) -> EndpointScores:
+        """Returns the endpoint's scores on the run's labels. Only the rows that `exchanges` lack are sent."""
+        scorer = EndpointScorer(self._client, self._recorded, exchanges)
+        rows = scorer.rows()
+        answers = self._map_in_threads(scorer.answer, rows, "scoring the labelled rows") if rows else []
+        return scorer.score(answers)
 
     def _send_prompts(self) -> list[PromptExchange]:
         """Sends the probes and the run's prompts, and returns their exchanges in that order."""

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from pipeline.evaluation.checks.scores.paired import ScoreChange
 from pipeline.spec.base import Frozen
 
 VERIFICATION_VERSION = 1
@@ -16,6 +17,7 @@ Cause = Literal[
     "another engine",
     "other decoding",
     "other defaults",
+    "lower scores",
     "another limit",
     "a request that it does not take",
     "too little evidence",
@@ -50,6 +52,7 @@ class Verification(Frozen, frozen=True):
     server: str | None  # the `owned_by` of the model in /v1/models, such as "vllm"
     findings: tuple[Finding, ...]
     differences: tuple[ChangedAnswer, ...]
+    score_changes: tuple[ScoreChange, ...] = ()  # `before` is the run's score, and `after` is the endpoint's
 
     @property
     def causes(self) -> list[Cause]:

@@ -1,5 +1,6 @@
 """Reads the run that an endpoint is compared with, and applies the overrides that `verify` takes."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -26,6 +27,7 @@ from pipeline.stages.identity import engine_identity_on
 from pipeline.store.files import absolute
 from pipeline.store.runs import StoredRun
 from pipeline.verify.drift import least_exact_precision
+from pipeline.verify.labels import SCORING_KEYS, EndpointScoring, plan_scoring
 
 _SCENARIO_SETTINGS = ("repeats", "input_len", "output_len", "concurrency", "arrival_rate", "requests", "warmup")
 _TIMING_KEYS = ("evaluate.speed", *(f"evaluate.{name}" for name in _SCENARIO_SETTINGS))
@@ -36,6 +38,7 @@ _ACCEPTED_KEYS = (
     *_TIMING_KEYS,
     _MAX_PROMPTS_KEY,
     *_DEFAULTS_KEYS,
+    *SCORING_KEYS,
     "serve.model_name",
     "launch.stall_timeout_s",
     "dtype",
@@ -45,7 +48,8 @@ _ACCEPTED_KEYS = (
     "output_dir",
 )
 _REFUSED_GENERATION_KEYS = ("generation.seed", "generation.ignore_eos")  # these are not among a server's defaults
-_UNINHERITED_KEYS = ("output_dir", "cache_dir", "name", "serve.", "track.")
+# The run's tolerances were for its baseline.
+_UNINHERITED_KEYS = ("output_dir", "cache_dir", "name", "serve.", "track.", "evaluate.tolerance")
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,7 @@ class RecordedRun:
     rows: Sequence[Completion]
     stated_dtype: str | None  # the dtype that the overrides say the endpoint is meant to have
     notes: tuple[str, ...]
+    scoring: EndpointScoring
 
     @property
     def precision(self) -> str:
@@ -112,6 +117,11 @@ def read_recorded_run(given: str, overrides: Sequence[str], config_dirs: Sequenc
 
     max_prompts = config.values[_MAX_PROMPTS_KEY] if _MAX_PROMPTS_KEY in keys else None
     rows = list(islice(stored.generations(), max_prompts))
+    is_original = result is not None and Path(result.run_dir) == stored.path
+    scoring = plan_scoring(stored, plan, config, keys, is_original=is_original)
+    scoring = dataclasses.replace(scoring, prompts=scoring.prompts[:max_prompts])
+    notes += scoring.notes
+
     probes_file = stored.read_probes()
     if probes_file:
         engine = probes_file.engine
@@ -123,7 +133,7 @@ def read_recorded_run(given: str, overrides: Sequence[str], config_dirs: Sequenc
 
     if not rows and not probes:
         raise Refused(f"{given} has no answers. Give a run that answered some prompts.")
-    if not rows:
+    if not rows and not scoring.plan:
         notes += (f"{given} holds none of the run's answers, so it is verified on the probes alone.",)
     status = result.status if result else "unfinished"
     if status != "ok":
@@ -141,6 +151,7 @@ def read_recorded_run(given: str, overrides: Sequence[str], config_dirs: Sequenc
         rows=rows,
         stated_dtype=_stated_dtype(overrides, config_dirs),
         notes=notes,
+        scoring=scoring,
     )
 
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from pipeline.config.compose import compose, to_yaml
 from pipeline.config.schema import INPUT_KEYS
 from pipeline.errors import Refused
+from pipeline.evaluation.checks.scores.paired import scores_by_key
 from pipeline.guard import settings as guard_settings
 from pipeline.serve.export.launch import RECIPE_FILE
 from pipeline.serve.triton.repository import (
@@ -24,6 +25,7 @@ from pipeline.serve.triton.repository import (
 from pipeline.spec.plan import Plan
 from pipeline.stages.shareable import WITHHELD, ShareableRecord
 from pipeline.store.files import open_atomically, to_json, write_atomically
+from pipeline.store.row_scores import write_row_scores
 from pipeline.store.runs import PLAN_FILE, RESULT_FILE, StoredRun
 
 RESULTS_DIR = "results"
@@ -65,6 +67,7 @@ def write_results(run: StoredRun, export_dir: Path, *, with_answers: bool) -> No
     write_atomically(copy.plan_file, to_json(plan_json), shared=not with_answers)
     write_atomically(copy.config_file, config_yaml.encode(), shared=not with_answers)
 
+    write_row_scores(copy.path, scores_by_key(run.read_scored_rows()))
     if run.probes_file.exists():
         shutil.copyfile(run.probes_file, copy.probes_file)
     for file in (run.generations_file, run.task_samples_file):
@@ -131,6 +134,8 @@ def _find_local_paths(run: StoredRun, plan: Plan) -> list[str]:
     for option in options.values():
         words = option if isinstance(option, list) else [option]
         names += [word.rpartition("=")[2] for word in words if isinstance(word, str)]  # an adapter is NAME=PATH
+    if plan.evaluation.scores:
+        names += [scorer.rpartition(":")[0] for scorer in plan.evaluation.scores.scorers]
     tasks = plan.evaluation.tasks
     if tasks:
         names += [*tasks.names, *tasks.folders]
