@@ -1,9 +1,11 @@
 """Composes a Config: merges the layers, resolves interpolations and validates every setting."""
 
+import pickle
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -60,7 +62,7 @@ def compose(
     merged = layers.merged
     in_sweep = point is not None
     interpolator = make_interpolator(layers, problems, point)
-    job = resolve_job(interpolator, in_sweep, problems) if "hydra" in interpolator.tree else HydraJob()
+    job = resolve_job(interpolator, in_sweep, problems) if interpolator.has_hydra_config else HydraJob()
     job = replace(
         job, sweep_wide_settings=sweep_wide_settings(merged.values.get("hydra"), layers.defaults_list.choices)
     )
@@ -285,9 +287,24 @@ def to_tree(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def to_yaml(values: Mapping[str, Any], user_values: Mapping[str, Any] | None = None) -> str:
     """Returns the settings as the text of a recipe, followed by the user's own values without their secrets."""
-    return dump_yaml(to_tree(values) | redact_value(user_values or {}))
+    tree = to_tree(values) | redact_value(user_values or {})
+    if not tree:
+        return dump_yaml(tree)
+    return "".join(_dump_section(pickle.dumps({name: section})) for name, section in tree.items())
+
+
+@lru_cache(maxsize=256)
+def _dump_section(pickled_section: bytes) -> str:
+    """Returns a section as YAML. It comes pickled, since a dict cannot be the key of a cache.
+
+    PyYAML is slow, and the records of a sweep's points share most of their sections.
+    """
+    return dump_yaml(pickle.loads(pickled_section))
 
 
 def dump_yaml(tree: Any) -> str:
     """Returns a tree or a single value as YAML, with the keys in their order."""
-    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True).removesuffix("...\n")
+    text = yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
+    if text.endswith("\n...\n"):  # YAML's end marker, which follows a single value
+        return text.removesuffix("...\n")
+    return text

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
@@ -94,11 +94,18 @@ class Interpolator:
         _check_lookup_count({key: value for key, value in values.items() if key not in TEXT_KEYS})
         self._values = values
         self._clock = clock
-        if hydra_config is None:
-            self.tree, self._errors = reusable.fill(values)
-        else:
-            self.tree = hydra_config
-            self._errors = _update_tree(hydra_config, values)
+        self._hydra_config = hydra_config
+        self._reusable = reusable
+        self._errors = {} if hydra_config is None else _update_tree(hydra_config, values)
+        self.has_hydra_config = hydra_config is not None
+
+    @cached_property
+    def tree(self) -> DictConfig:
+        """Returns the values as a DictConfig. Filling it is slow, so that waits until an interpolation needs it."""
+        if self._hydra_config is not None:
+            return self._hydra_config
+        tree, self._errors = self._reusable.fill(self._values)
+        return tree
 
     def resolve(self, key: str, origin: str | None = None) -> Any:
         """Returns a key's value with its interpolations resolved. Raises Refused, citing `origin`, if one fails.
@@ -108,9 +115,9 @@ class Interpolator:
         if key in self._values and (key in TEXT_KEYS or not has_interpolation(self._values[key])):
             return self._values[key]
         try:
-            if key in self._errors:
-                raise self._errors[key]
-            with self._resolver_state():
+            with self._resolver_state():  # fills the tree, and so finds the errors
+                if key in self._errors:
+                    raise self._errors[key]
                 value = OmegaConf.select(self.tree, key, throw_on_missing=True)
                 return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
         except (OmegaConfBaseException, ValueError, RecursionError) as error:

@@ -1,6 +1,8 @@
 """The stages step: decides what each stage builds, reuses or skips, and checks the memory and disk that this takes."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,7 @@ from pipeline.planning.model import ResolvedModel
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.evaluation import EvaluationPlan
 from pipeline.spec.plan import STAGES, DraftPlan, Findings, Stage, StagePlan
-from pipeline.store.cache import CacheEntry
+from pipeline.store.cache import MANIFEST, CacheEntry, DamagedArtifact, read_manifest
 from pipeline.store.digests import key_fields
 from pipeline.store.files import absolute
 from pipeline.text import join_first
@@ -41,6 +43,7 @@ _SETTING_NAMES = {
 }
 _DIGEST_INPUTS = ("model.weights", "model.adapter", "model.tokenizer", "its config files")
 _DERIVED_PREFIX = "options.profiles."  # these inputs change only with the limits
+_MAX_MANIFESTS_KEPT = 10_000  # as many as a sweep has points
 _MAX_CHANGES_IN_ONE_MODEL = 3  # an artifact that differs in more of the model's inputs is another model's
 
 
@@ -187,22 +190,42 @@ def _why_not_cached(entry: CacheEntry) -> str:
     new = _inputs_by_setting(msgspec.json.decode(msgspec.json.encode(key_fields(entry.inputs))))
 
     same_model = []
-    for manifest in sorted(entry.sibling_manifests(), key=lambda manifest: manifest.created, reverse=True):
-        old = _inputs_by_setting(manifest.inputs)
-        model_changes = [key for key in _changed_keys(old, new) if key.startswith("model.")]
+    for old in _cached_inputs(entry.path.parent):
+        changed_keys = _changed_keys(old, new)
+        model_changes = [key for key in changed_keys if key.startswith("model.")]
         if len(model_changes) <= _MAX_CHANGES_IN_ONE_MODEL:
-            same_model.append(old)
+            same_model.append((old, changed_keys))
     if not same_model:
         return f"the cache has no {entry.kind} of this model"
 
-    closest = min(same_model, key=lambda old: len(_changed_keys(old, new)))
+    closest, changed_keys = min(same_model, key=lambda candidate: len(candidate[1]))
     changes = []
-    for key in _changed_keys(closest, new):
+    for key in changed_keys:
         if key in _DIGEST_INPUTS:
             changes.append(key)
         else:
             changes.append(f"{key} ({closest.get(key) or 'none'} → {new.get(key) or 'none'})")
     return f"{join_first(changes, 3) or 'its format'} changed"
+
+
+def _cached_inputs(kind_dir: Path) -> list[dict[str, Any]]:
+    """Returns the inputs, by setting, of each artifact in the folder whose manifest can be read, the newest first."""
+    artifacts = []
+    for manifest_file in kind_dir.glob(f"*/{MANIFEST}"):
+        with suppress(DamagedArtifact, OSError):
+            artifacts.append(_read_inputs(manifest_file, manifest_file.stat().st_ctime_ns))
+    artifacts.sort(key=lambda artifact: artifact[0], reverse=True)
+    return [inputs for _, inputs in artifacts]
+
+
+@lru_cache(maxsize=_MAX_MANIFESTS_KEPT)
+def _read_inputs(manifest_file: Path, _changed_ns: int) -> tuple[str, dict[str, Any]]:
+    """Returns when an artifact was made, and its inputs by setting.
+
+    Each point of a sweep is compared with every artifact, so a manifest is read again only if it has changed.
+    """
+    manifest = read_manifest(manifest_file.parent)
+    return manifest.created, _inputs_by_setting(manifest.inputs)
 
 
 def _inputs_by_setting(inputs: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import errno
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -152,12 +152,6 @@ class CacheEntry:
         if manifest.key != self.key:
             return "it holds another artifact"
         return None
-
-    def sibling_manifests(self) -> Iterator[Manifest]:
-        """Yields the readable manifests of all cached artifacts of this kind."""
-        for folder in self.path.parent.glob("*"):
-            with suppress(DamagedArtifact):
-                yield read_manifest(folder)
 
     def build_if_missing(
         self, write_files: WriteFiles, source: Source, on_wait: Callable[[str], None], base: Path | None = None

@@ -9,7 +9,7 @@ import yaml
 
 import pipeline
 from pipeline.api import sweeps
-from pipeline.config.compose import compose, to_yaml
+from pipeline.config.compose import compose, dump_yaml, to_tree, to_yaml
 from pipeline.config.locations import Locations
 from pipeline.config.schema import GROUPS, Settings
 from pipeline.config.sweeps import expand_sweep
@@ -107,6 +107,19 @@ def test_paths_are_taken_as_typed_and_survive_the_record(path):
     assert (settings.model.source, settings.prompts.file, settings.cache_dir) == (path, path, f"{path}/cache")
     write("again.yaml", to_yaml(config.values))
     assert compose(["recipe=again.yaml"]).settings == settings
+
+
+@pytest.mark.parametrize("tree", [["prompts.text=Once upon a time..."], {"name": "wait..."}, "wait..."])
+def test_yaml_keeps_the_dots_that_end_its_last_value(tree):
+    assert yaml.safe_load(dump_yaml(tree)) == tree
+
+
+def test_a_recipe_is_what_pyyaml_writes_whichever_recipes_came_before():
+    values = compose(["name=wait...", "prompts.text=你好 🦜"]).values
+    for equal_value in (1, 1.0, True):
+        user_values = {"vars": {"size": equal_value}}
+        expected = yaml.safe_dump(to_tree(values) | user_values, sort_keys=False, allow_unicode=True)
+        assert to_yaml(values, user_values) == expected
 
 
 def test_in_a_recipe_paths_interpolate_and_text_does_not():
