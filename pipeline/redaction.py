@@ -7,6 +7,7 @@ of such a name in the environment.
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
@@ -70,6 +71,7 @@ _FREE_TEXT_SETTINGS = (
 )
 
 
+@lru_cache(maxsize=4096)  # each record that is read asks about every variable of the environment
 def is_secret_name(name: str) -> bool:
     """Returns whether the name of a variable, flag or key marks its value as a secret, as `HF_TOKEN` does."""
     return bool(_SECRET_NAME.search(name))
@@ -152,9 +154,18 @@ def redact_settings(settings: Mapping[str, Any], user_values: Mapping[str, Any] 
     Free-text settings also lose the secrets that an interpolation copied from the environment, or from `user_values`
     such as `vars`.
     """
-    candidates = [*_environment_secrets(), *_secrets_by_name(user_values or {})]
-    secrets = _longest_first(candidates, _MIN_SECRET_CHARS_IN_SETTINGS)
+    secrets = []
+    has_free_text = any(value and _is_free_text(key) for key, value in settings.items())
+    if has_free_text:  # searching the environment takes longer than the rest
+        candidates = [*_environment_secrets(), *_secrets_by_name(user_values or {})]
+        secrets = _longest_first(candidates, _MIN_SECRET_CHARS_IN_SETTINGS)
     return {key: _redact_setting(key, value, secrets) for key, value in settings.items()}
+
+
+@lru_cache(maxsize=4096)
+def _is_free_text(key: str) -> bool:
+    """Returns whether the dotted key is a setting that takes any text, or an entry of one."""
+    return is_under_settings(key, _FREE_TEXT_SETTINGS)
 
 
 def _redact_setting(key: str, value: Any, known_secrets: Sequence[str] = ()) -> Any:
@@ -162,7 +173,7 @@ def _redact_setting(key: str, value: Any, known_secrets: Sequence[str] = ()) -> 
 
     `known_secrets` are looked for only in free-text settings.
     """
-    if is_under_settings(key, _FREE_TEXT_SETTINGS):
+    if _is_free_text(key):
         return _mask_occurrences(redact_value(value, key), known_secrets)
     if isinstance(value, list | tuple):
         return type(value)(_redact_setting(key, item) for item in value)
@@ -193,7 +204,7 @@ def _redact_override(word: str, is_setting: Callable[[str], bool]) -> str:
         return redact_value(word) if "://" in word else word
 
     key = prefixed_key.lstrip("+~")
-    if is_setting(key) and not is_under_settings(key, _FREE_TEXT_SETTINGS):
+    if is_setting(key) and not _is_free_text(key):
         return f"{prefixed_key}={_redact_setting(key, value)}"
     if value.startswith(("{", "[")):
         inner_keys = re.findall(r"(\w+)\s*:", value)

@@ -25,6 +25,7 @@ from pipeline.store.sweeps import is_sweep, point_folder, read_sweep
 UNFINISHED = "unfinished"  # the status of a run with no result.json: not begun, still running, or killed
 SAMPLER_KEY = "sampler version"  # a key of `RunRow.environment`, which only a run that sampled has
 _UNCOMPARED_SECTIONS = ("output_dir", "cache_dir", "select", "track", "name", "tags")  # they change no result
+_encode_json = json.JSONEncoder(ensure_ascii=False).encode  # json.dumps would make an encoder for each value
 
 
 @dataclass(frozen=True)
@@ -244,9 +245,7 @@ def _is_quantized(engine: EngineSpec) -> bool:
 
 def _as_text(values: Mapping[str, Any]) -> dict[str, str]:
     """Returns the values with each one that is not a string written as JSON."""
-    return {
-        key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for key, value in values.items()
-    }
+    return {key: value if isinstance(value, str) else _encode_json(value) for key, value in values.items()}
 
 
 def differing_values(mappings: Sequence[Mapping[str, str]]) -> dict[str, list[str]]:
