@@ -1,6 +1,5 @@
 """`POST /tokenize`, `POST /detokenize` and `GET /tokenizer_info`."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,15 +8,15 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from pipeline.errors import Failed
-from pipeline.models import tokenizer
 from pipeline.models.tokenizer.templates import DEFAULT
 from pipeline.serve.openai.body_reader import LARGE_BODY_BYTES
 from pipeline.serve.openai.errors import json_response
-from pipeline.serve.openai.protocol import Json, RequestBody
+from pipeline.serve.openai.protocol import RequestBody
 from pipeline.serve.preprocessing import RequestPreprocessor
+from pipeline.serve.tokenizer_process import tokenize_text
 from pipeline.system.processes import SubprocessCall
 
-_LOWEST_PRIORITY = 19
+_CHILD_FUNCTION = "pipeline.serve.tokenizer_process:tokenize_in_child"
 
 
 class TokenizeBody(RequestBody, kw_only=True):
@@ -49,13 +48,11 @@ class TokenizerRoutes:
         the text's size in memory, and freeing so much would stall this process.
         """
         if len(body.prompt.encode()) < LARGE_BODY_BYTES:
-            return json_response(_tokenize(self._tokenizer, body.prompt, body.add_special_tokens))
+            return json_response(tokenize_text(self._tokenizer, body.prompt, body.add_special_tokens))
 
         arguments = (self._tokenizer_files, body.prompt, body.add_special_tokens)
         try:
-            with SubprocessCall(
-                f"{__name__}:_tokenize_in_child", arguments, name="The tokenizer", log=self._log_file, env={}
-            ) as child:
+            with SubprocessCall(_CHILD_FUNCTION, arguments, name="The tokenizer", log=self._log_file, env={}) as child:
                 return json_response(msgspec.Raw(child.recv()))
         except Failed:
             raise HTTPException(500, "The tokenizer failed, or ran out of memory. Send a shorter text.") from None
@@ -75,16 +72,3 @@ class TokenizerRoutes:
                 "chat_template": template.source if template else None,
             }
         )
-
-
-def _tokenize(model_tokenizer: tokenizer.Tokenizer, text: str, add_special_tokens: bool) -> Json:
-    """Returns the body of a /tokenize response."""
-    token_ids = model_tokenizer.encode(text, add_special_tokens=add_special_tokens)
-    return {"tokens": token_ids, "count": len(token_ids)}
-
-
-def _tokenize_in_child(arguments: tuple[Mapping[str, bytes], str, bool], _: object) -> bytes:
-    """Returns the encoded body of a /tokenize response. This is the child process's entry point."""
-    os.nice(_LOWEST_PRIORITY)  # so that it takes no CPU time from the ranks
-    tokenizer_files, text, add_special_tokens = arguments
-    return msgspec.json.encode(_tokenize(tokenizer.from_files(tokenizer_files), text, add_special_tokens))
