@@ -22,7 +22,7 @@ $(BIN)/python -c '$(SITE_PACKAGES)' > "$$($(@D)/bin/python -c '$(SITE_PACKAGES)'
 $(@D)/bin/pip install --quiet --no-deps --ignore-installed --requirement $<
 endef
 
-.PHONY: run test test-slow test-vllm test-cuda test-gpu lint docs bench bench-families bench-workloads bench-gpu install clean
+.PHONY: run test test-slow test-vllm test-cuda test-gpu lint docs bench bench-families bench-workloads bench-interfaces bench-gpu install clean
 
 run: $(INSTALLED)  # on the GPU if there is one. Add overrides with ARGS="generation.num_beams=2"
 	$(BIN)/pipeline $(ARGS)
@@ -61,6 +61,9 @@ bench-families: $(DEV_INSTALLED)  # a model of each other family, beside backend
 
 bench-workloads: $(DEV_INSTALLED) $(LLAMA)/built  # speculation and prefix caching, beside the peers' own
 	$(BIN)/python benchmarks/workloads.py .venv-peers/bin/python $(ARGS)
+
+bench-interfaces: $(DEV_INSTALLED)  # each command, function and route, on small and large inputs. ARGS=--help lists the rows
+	$(BIN)/python -m benchmarks.interfaces $(ARGS)
 
 bench-gpu: $(DEV_INSTALLED)  # checks and times backend=torch on one GPU. ARGS=--help lists the cases
 	$(BIN)/python -m benchmarks.gpu $(ARGS)

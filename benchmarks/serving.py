@@ -98,7 +98,9 @@ class Server:
     """A client of a running `pipeline serve`, with the server's process."""
 
     def __init__(self, url: str, process: psutil.Process) -> None:
-        self._address, self.process = urlsplit(url).netloc, process
+        self.url = url
+        self.process = process
+        self._address = urlsplit(url).netloc
 
     @contextmanager
     def sent(self, path: str, body: bytes | None = None) -> Iterator[HTTPConnection]:
@@ -137,10 +139,11 @@ class Server:
 
 
 @contextmanager
-def serving(overrides: list[str]) -> Iterator[Server]:
+def serving(overrides: list[str], stderr: int | None = None) -> Iterator[Server]:
     """Starts `pipeline serve` on a free port, yields a Server once it is ready, and stops it after the block."""
     settings = ["serve.port=0", f"serve.client_timeout_s={CLIENT_TIMEOUT_S}", *overrides]
-    with psutil.Popen([sys.executable, "-m", "pipeline", "serve", "--json", *settings], stdout=subprocess.PIPE) as ours:
+    command = [sys.executable, "-m", "pipeline", "serve", "--json", *settings]
+    with psutil.Popen(command, stdout=subprocess.PIPE, stderr=stderr) as ours:
         try:
             said = b"".join(iter(lambda: ours.stdout.readline().removeprefix(b"}\n"), b""))
             yield Server(json.loads(said + b"}")["url"], ours)
