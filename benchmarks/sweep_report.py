@@ -1,4 +1,4 @@
-"""Runs the sweep that docs/reference/sweeps.md shows, and saves the top of its report beside it. Needs Chromium.
+"""Plans the sweep that docs/reference/sweeps.md shows, and saves the top of its report beside it. Needs Chromium.
 
 python benchmarks/sweep_report.py [OVERRIDE...]
 python benchmarks/sweep_report.py --page outputs/latest/report.html
@@ -13,11 +13,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 SWEEP = [
-    *("-m", "parallel=tp1,tp2", "dtype=float32,int8,int4", "limits.max_batch_size=1,8"),
-    *("generation.max_new_tokens=24", "select.min.top1_agreement=0.9"),
+    *("plan", "-m", "model=llama3_70b", "hardware=l40s,h100,h200,b200", "dtype=fp8", "backend=vllm", "parallel=auto"),
+    *("evaluate.input_len=1000", "evaluate.output_len=250", "evaluate.arrival_rate=5", "select.max.tpot_ms=50"),
+    "hardware.price_per_hour={l40s:1.8,h100:3,h200:3.8,b200:6}",
 ]
 PICTURE = Path(__file__).parents[1] / "docs" / "reference" / "report.png"
-WINDOW = "1240,1108"
+WINDOW = "1300,1010"
 
 
 def main() -> None:
@@ -29,7 +30,7 @@ def main() -> None:
         sys.exit("Neither chromium nor google-chrome is on PATH.")
     if not asked.page:
         subprocess.run([sys.executable, "-m", "pipeline", *SWEEP, *asked.overrides], check=True)
-    page = (asked.page or Path("outputs/latest/report.html")).resolve()
+    page = (asked.page or max(Path("outputs/reports").glob("*/report.html"))).resolve()
     with TemporaryDirectory() as profile:
         flags = ["--headless", "--disable-gpu", "--disable-background-networking", "--hide-scrollbars"]
         flags += [f"--user-data-dir={profile}", f"--window-size={WINDOW}", f"--screenshot={PICTURE}"]

@@ -36,13 +36,10 @@ def show_comparison(terminal: Terminal, comparison: RunComparison) -> None:
 
 
 def show_verdict(terminal: Terminal, comparison: RunComparison) -> None:
-    """Prints which run is best, why, and the commands that repeat it, if there is a verdict. A blank line follows."""
-    verdict = comparison.verdict
-    if not verdict:
-        return
-    headline, *reasons = verdict
-    terminal.print(headline, "bold green" if comparison.best else "bold red")
-    for text in [*reasons, *comparison.commands]:
+    """Prints the decision, then which run is best, why, and the commands that repeat it. A blank line follows."""
+    style_without_best = "bold red" if comparison.choice else "bold"
+    terminal.print(comparison.headline, "bold green" if comparison.best else style_without_best)
+    for text in [*comparison.verdict, *comparison.commands]:
         terminal.print(f"  {text}")
     terminal.print()
 

@@ -81,12 +81,7 @@ def _describe_candidate(candidate: Candidate, plan: Plan) -> str:
 
 def _describe_load(forecast: Forecast, replicas: int) -> str:
     """Returns the requests that the forecast assumes: their rate or number, their lengths, and how many run at once."""
-    load = forecast.load
-    if load.arrival_rate:
-        text = f"{load.arrival_rate:g} requests a second"
-    else:
-        text = pluralize(load.concurrency or 1, "request")
-    text += f", {load.input_len:,} tokens in and {load.output_len:,} out, {forecast.running:,} running at once"
+    text = f"{forecast.load}, {forecast.running:,} running at once"
     if replicas > 1:
         text += " in each replica"
     if forecast.capacity_used:

@@ -83,7 +83,9 @@ def _show_points(terminal: Terminal, points: Sequence[PlannedPoint]) -> None:
     """Prints the table of points. It has a forecast's column only if some point has a figure for it."""
     optional_cells = [_optional_cells(point.plan) if point.plan else {} for point in points]
     columns = [name for name in _OPTIONAL_HEADINGS if any(name in cells for cells in optional_cells)]
-    header = ["#", *points[0].values, "ranks", "memory a rank", "convert", "build"]
+    on_gpus = {point.plan.device.is_gpu for point in points if point.plan} == {True}
+    rank = "GPU" if on_gpus else "rank"
+    header = ["#", *points[0].values, f"{rank}s", f"memory a {rank}", "convert", "build"]
     header += [_OPTIONAL_HEADINGS[name] for name in columns]
 
     rows = []

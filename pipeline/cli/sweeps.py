@@ -66,7 +66,7 @@ def follow_sweep(line: CommandLine, run_sweep: Callable[[SweepDisplay], Sweep]) 
 
 
 def _plan_sweep_command(line: CommandLine) -> int:
-    """Plans the sweep and prints its points. Returns 2 if any point is refused, and otherwise 0.
+    """Plans the sweep and prints its points. Returns 2 if a point is refused and no best is named, and otherwise 0.
 
     Where the points have GPU forecasts to compare, it also writes a report and prints the best point first.
     """
@@ -89,6 +89,8 @@ def _plan_sweep_command(line: CommandLine) -> int:
         show_report_path(terminal, forecasts)
     else:
         show_sweep_plan(terminal, plan)
+    if forecasts and forecasts.best:  # that a model does not fit some GPU is part of the answer
+        return EXIT_CODES["ok"]
     return EXIT_CODES["refused" if any(point.problems for point in plan.points) else "ok"]
 
 

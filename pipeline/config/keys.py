@@ -151,6 +151,8 @@ def validate_setting(key: str, value: Any, origin: str | None = None) -> Any:
         return msgspec.convert(_normalize(key, value), KEYS[key])
     except (msgspec.ValidationError, OverflowError):
         advice = f"It takes {describe_type(types.type_info(KEYS[key]))}"
+        if key in MAPPING_KEYS and isinstance(value, str) and ":" in value:
+            advice += ". Put the whole override in quotes, since a shell splits {a:1,b:2} at its commas"
         raise Refused(Problem("is not valid", advice=advice, key=key, value=value, origin=origin)) from None
     except UnicodeError:
         advice = "Retype it, or save it as UTF-8"

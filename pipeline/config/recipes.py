@@ -12,7 +12,7 @@ from pipeline.config import documents
 from pipeline.config.json_schema import is_inline
 from pipeline.config.layers import Layer
 from pipeline.config.locations import PACKAGED_DIR, Locations
-from pipeline.config.schema import GROUPS
+from pipeline.config.schema import GROUPS, PRICE_KEY
 from pipeline.errors import Problem, Refused, closest_match
 
 MAX_RECIPES = 100
@@ -31,15 +31,20 @@ class Recipe:
         """Returns the recipe without the values and sweep axes that a higher layer's keys and groups replace.
 
         Picking a preset drops the recipe's values for that whole group, unless the recipe sweeps the group. Setting a
-        single key drops only its axis.
+        single key drops only its axis. A mapping of prices is kept, since it is for whichever GPU is picked.
         """
 
         def survives(key: str) -> bool:
             group = key.partition(".")[0]
             return group not in GROUPS or group not in overridden or group in self.sweep
 
+        def names_prices(key: str) -> bool:
+            is_mapping = key == PRICE_KEY and isinstance(self.layer.values[key], dict)
+            return is_mapping or key.startswith(f"{PRICE_KEY}.")
+
+        layer = self.layer.filtered(lambda key: survives(key) or names_prices(key))
         sweep = {key: axis for key, axis in self.sweep.items() if key not in overridden and survives(key)}
-        return Recipe(self.layer.filtered(survives), self.presets, sweep)
+        return Recipe(layer, self.presets, sweep)
 
 
 def resolve_recipe_path(path: str, layer: Layer) -> str:

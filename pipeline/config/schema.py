@@ -136,7 +136,7 @@ class HardwareSettings(Frozen, frozen=True):
     link_gb_s: Rate = 32.0  # The interconnect's bandwidth for one GPU, in one direction.
     nvlink_gpus: Positive | None = None  # The number of GPUs that NVLink joins across hosts, as in an NVL72 rack.
     network_gb_s: Rate = 3.0  # One GPU's bandwidth to other hosts, in one direction.
-    price_per_hour: Amount | None = None  # One GPU's price, in any currency, for the cost of a million tokens.
+    price_per_hour: Amount | dict[str, Amount] | None = None  # One GPU's price, or each one's: `{l4:0.7,h100:3}`.
 
 
 class LaunchSettings(Frozen, frozen=True):
@@ -364,6 +364,7 @@ PATH_KEYS = INPUT_KEYS | {
 }
 
 # Each value under this prefix is taken as typed or written, so that a version such as 1.10 is not read as a number.
+PRICE_KEY = "hardware.price_per_hour"
 TAGS_PREFIX = "tags."
 
 DTYPE_ALIASES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}

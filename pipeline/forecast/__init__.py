@@ -13,6 +13,7 @@ from pipeline.errors import Failed
 from pipeline.forecast import cpu, gpu
 from pipeline.forecast.calibration import CalibrationSample, calibrate, read_calibration_samples
 from pipeline.forecast.formula import SpeedModel
+from pipeline.forecast.prices import device_price
 from pipeline.forecast.ranges import (
     EXTRAPOLATED_SPREAD,
     GUESSED_SPREAD,
@@ -192,7 +193,7 @@ class Forecaster:
 
     def _price_per_million_tokens(self, deployment: Deployment, tokens_per_s: Range) -> Range | None:
         """Returns the price of a million output tokens, or None if the hardware has no price."""
-        price_per_hour = (self._settings.hardware.price_per_hour or 0) * count_devices(deployment)
+        price_per_hour = (device_price(deployment.device, self._settings.hardware) or 0) * count_devices(deployment)
         if not price_per_hour:
             return None
         fastest_first = (tokens_per_s.high, tokens_per_s.expected, tokens_per_s.low)

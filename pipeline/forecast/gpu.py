@@ -244,7 +244,12 @@ def gpu_specifications(device: Device, stated: HardwareSettings) -> HardwareSett
     """Returns `stated` if it has both a bandwidth and TFLOPS, or else the preset that matches the GPU, or None."""
     if stated.bandwidth_gb_s and stated.float16_tflops:
         return stated
-    return next((preset for preset in _gpu_presets() if _matches(preset, device)), None)
+    return matching_preset(device)
+
+
+def matching_preset(device: Device) -> HardwareSettings | None:
+    """Returns the packaged preset that describes the device, or None if none does."""
+    return next((preset for preset in gpu_presets() if _matches(preset, device)), None)
 
 
 def _matches(preset: HardwareSettings, device: Device) -> bool:
@@ -258,7 +263,7 @@ def _matches(preset: HardwareSettings, device: Device) -> bool:
 
 
 @cache
-def _gpu_presets() -> list[HardwareSettings]:
+def gpu_presets() -> list[HardwareSettings]:
     """Returns the packaged hardware presets that describe a GPU."""
     files = sorted((PACKAGED_DIR / "conf" / "hardware").glob("*.yaml"))
     presets = (msgspec.convert(yaml.safe_load(file.read_bytes()), HardwareSettings) for file in files)

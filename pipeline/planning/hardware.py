@@ -8,6 +8,7 @@ from pipeline.config import Config
 from pipeline.config.schema import BackendSettings, HardwareSettings
 from pipeline.errors import Fix, Problem, Refused
 from pipeline.evaluation.checks.baseline.baseline_run import find_baseline
+from pipeline.forecast.prices import price_notes
 from pipeline.launch.hosts import is_this_machine
 from pipeline.planning.model import ResolvedModel
 from pipeline.spec.artifacts import EngineSpec
@@ -50,6 +51,7 @@ def plan_hardware(config: Config, model: ResolvedModel, findings: Findings) -> R
         cause = f"computes on a {device_type}, which contradicts {config.cite('hardware.name')}"
         raise Refused(Problem(cause, [{"hardware": "auto"}], key="backend", value=backend.name))
     device = _gpu_device(config, given) if uses_gpu else _cpu_device(hardware)
+    findings.notes += price_notes(device, hardware)
 
     # With `parallel=auto`, the search passes over the layouts that the backend refuses.
     if not (given or config.settings.parallel.is_auto):

@@ -1,6 +1,5 @@
 """A comparison of runs: its table, its best run and its verdict. The terminal and the report files all show this."""
 
-import math
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,11 +9,9 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from pipeline.config.schema import SelectSettings
-from pipeline.evaluation.checks import get_metric
-from pipeline.evaluation.metrics import SPREAD_SUFFIX
+from pipeline.evaluation.checks.scores.names import is_score
 from pipeline.report.choice import RunChoice, choose_best, select_metrics
 from pipeline.report.columns import (
-    format_figure,
     format_metric,
     format_overrides,
     format_setting,
@@ -22,14 +19,18 @@ from pipeline.report.columns import (
     setting_heading,
     shown_metrics,
 )
+from pipeline.report.headline import measured_headline
+from pipeline.report.names import is_task_score, run_names
 from pipeline.report.outputs import OutputComparison, compare_outputs
-from pipeline.report.rows import UNFINISHED, RunRow, differing_values
+from pipeline.report.quality import format_score, quality_metric
+from pipeline.report.rows import RunRow, differing_values
 from pipeline.report.scores import gaps_to_first
+from pipeline.report.setup import HOURS_PER_MONTH, format_cost
+from pipeline.report.verdict import explain_choice
 from pipeline.store.files import to_json
-from pipeline.text import join_first, pluralize
+from pipeline.text import pluralize
 
 _MAX_SETTING_COLUMNS = 4  # the most settings that get a column, unless the runs are one sweep
-_MAX_RUNS_NAMED = 8
 _GIT_COMMIT = "git commit"
 
 
@@ -59,7 +60,7 @@ class RunComparison:
     @property
     def pending(self) -> list[RunRow]:
         """Returns the rows of the runs that have not ended, or were interrupted."""
-        return [row for row in self.rows if row.status in (UNFINISHED, "interrupted")]
+        return [row for row in self.rows if row.is_pending]
 
     @cached_property
     def choice(self) -> RunChoice | None:
@@ -79,7 +80,32 @@ class RunComparison:
     @cached_property
     def outputs(self) -> OutputComparison | None:
         """Returns how the runs' answers differ, or None if no run has answers."""
-        return compare_outputs(self.rows)
+        return compare_outputs(self.rows, self.quality_metric, self.best)
+
+    @cached_property
+    def quality_metric(self) -> str | None:
+        """Returns the metric that best says how good the runs' answers are, or None if none was measured."""
+        return quality_metric(self.rows, select_metrics(self.select))
+
+    @cached_property
+    def names(self) -> dict[int, str]:
+        """Returns each row's name by its number. A name says what sets the row apart, such as "int8"."""
+        return run_names(self.rows, is_sweep=self.is_sweep)
+
+    @cached_property
+    def headline(self) -> str:
+        """Returns the decision in one plain sentence, with which the terminal's verdict and each report open."""
+        return measured_headline(self.rows, self.choice, self.names, select_metrics(self.select))
+
+    @cached_property
+    def has_costs(self) -> bool:
+        """Returns whether any row's devices have a price."""
+        return any(row.cost_per_hour for row in self.rows)
+
+    @property
+    def loads(self) -> list[str]:
+        """Returns the load that each forecast is for, in words. It is empty for measured runs."""
+        return []
 
     @property
     def rows_by_forecast_basis(self) -> dict[str, list[RunRow]]:
@@ -156,6 +182,7 @@ class RunComparison:
         """Returns the two lines of each column's heading."""
         headings = [("#", ""), *map(setting_heading, self.setting_columns), ("status", "")]
         headings += map(metric_heading, self.metric_columns)
+        headings += self._cost_headings()
         if self.outputs:
             headings.append(("same", f"as {self.outputs.reference.name}"))
         return headings
@@ -167,11 +194,26 @@ class RunComparison:
             cells.append(format_setting(self.varied_settings[key][row.number - 1]))
         cells.append(self.standing(row))
         for name in self.metric_columns:
-            cells.append(format_metric(row.metrics, name, spread=name.startswith("output_tokens_per_s")))
+            if name in row.metrics and (is_score(name) or is_task_score(name)):
+                cells.append(format_score(row, name))
+            else:
+                cells.append(format_metric(row.metrics, name, spread=name.startswith("output_tokens_per_s")))
+        cells += self._cost_cells(row)
         if self.outputs:
             num_equal, num_shared = self.outputs.same.get(row.number, (0, 0))
             cells.append(f"{num_equal:,}/{num_shared:,}" if num_shared else "")
         return cells
+
+    def _cost_headings(self) -> list[tuple[str, str]]:
+        return [("cost", "an hour"), ("cost", "a month")] if self.has_costs else []
+
+    def _cost_cells(self, row: RunRow) -> list[str]:
+        """Returns what the row's devices cost an hour and a month, or [] if no row has a price."""
+        if not self.has_costs:
+            return []
+        if not row.cost_per_hour:
+            return ["no price" if row.setup else "", ""]
+        return [format_cost(row.cost_per_hour), format_cost(row.cost_per_hour * HOURS_PER_MONTH)]
 
     def standing(self, row: RunRow) -> str:
         """Returns "best", "tie" or "excluded" if the ranking says so of the row, and otherwise its status."""
@@ -204,87 +246,11 @@ class RunComparison:
 
     @property
     def verdict(self) -> list[str]:
-        """Returns a headline that names the best run or says that none is, and then the sentences that back it.
+        """Returns a line that names the best run or says that none is, and then the sentences that back it.
 
         The list is empty if `choice` is None.
         """
-        choice = self.choice
-        if not choice:
-            return []
-
-        caveats = [*choice.score_caveats, *self._caveats()]
-        if choice.incomparable:
-            return ["No run is named best", *caveats, "Or choose by a figure that is not timed, in select.objective."]
-        if not choice.best:
-            return ["No run qualifies", f"None passed its checks{choice.bounds_clause}.", *caveats]
-        return [f"Best: {self.label(choice.best)}", *self._explain_best(choice, choice.best), *caveats]
-
-    def _explain_best(self, choice: RunChoice, best: RunRow) -> list[str]:
-        """Returns sentences on why the run is best, and on how firm its lead is."""
-        objective = choice.objective
-        value = format_metric(best.metrics, objective, spread=True)
-        num_qualifying = len(self.rows) - len(choice.excluded)
-        sentences = [
-            f"It has the {choice.extreme} {objective}, {value}, "
-            f"of the {num_qualifying} of {len(self.rows)} runs that qualify{choice.bounds_clause}."
-        ]
-        if best.status == "unchecked":
-            sentences.append("It is unchecked: one of its checks could not run.")
-
-        if choice.ties:
-            tied = ", ".join(f"{row.name} ({format_figure(row.metrics[objective])})" for row in choice.ties)
-            if objective + SPREAD_SUFFIX in best.metrics:
-                sentences.append(f"It is a tie with {tied}: the difference is within the measured noise.")
-            elif any(row.metrics[objective] != best.metrics[objective] for row in choice.ties):
-                sentences.append(f"It is a tie with {tied}: the difference is within chance.")
-            else:
-                sentences.append(f"It is a tie with {tied}: the figures are equal.")
-
-        if not get_metric(objective).is_timed:
-            return sentences
-        if not choice.noise_measured:
-            sentences.append("Speed was timed once, so a small lead may be noise. evaluate.repeats=3 measures that.")
-        unfilled = self._runs_with_unfilled_batch()
-        if unfilled:
-            sentences.append(
-                f"Too few requests were timed to fill the batch of {join_first(unfilled, _MAX_RUNS_NAMED)}, "
-                "which may do better when full. evaluate.input_len=128 times each run with a full batch."
-            )
-        return sentences
-
-    def _caveats(self) -> list[str]:
-        """Returns sentences on the runs that are unfinished, or whose speed or KL does not compare with the others'."""
-        caveats = []
-        if self.pending:
-            caveats.append(f"This may change: {len(self.pending)} of the runs are yet to finish.")
-        side_by_side = [row.name for row in self.rows if row.side_by_side]
-        if side_by_side:
-            caveats.append(
-                f"Speeds are not comparable: {join_first(side_by_side, _MAX_RUNS_NAMED)} ran side by side, on the same "
-                "cores. To compare them, run one point at a time."
-            )
-        with_kl = [row for row in self.rows if "kl" in row.metrics]
-        partial = [row.name for row in with_kl if row.has_partial_kl]
-        if 0 < len(partial) < len(with_kl):
-            caveats.append(
-                f"The KL of {join_first(partial, _MAX_RUNS_NAMED)} is from the top logprobs alone, so it may be lower "
-                "than the same error would give for the others."
-            )
-        return caveats
-
-    def _runs_with_unfilled_batch(self) -> list[str]:
-        """Returns the names of the runs that were timed on fewer requests than their batch holds.
-
-        The list is empty unless the runs state different values of limits.max_batch_size.
-        """
-        batch_sizes = {}
-        for row in self.rows:
-            batch_size = row.settings.get("limits.max_batch_size", "")
-            if batch_size.isdecimal():
-                batch_sizes[row.number] = int(batch_size)
-        if len(set(batch_sizes.values())) < 2:
-            return []
-        return [row.name for row in self.rows if row.metrics.get("requests", math.inf) < batch_sizes.get(row.number, 0)]
+        return explain_choice(self.rows, self.choice, self.label) if self.choice else []
 
     @property
     def commands(self) -> list[str]:

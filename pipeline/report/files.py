@@ -5,14 +5,14 @@ import io
 import re
 import shlex
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
-import jinja2
-
-from pipeline.report import RunComparison, plots
+from pipeline.report import RunComparison
+from pipeline.report.facts import comparison_facts
 from pipeline.report.outputs import OutputVariant
+from pipeline.report.page import render_page
 from pipeline.report.rows import differing_values
 from pipeline.report.sections import comparison_sections
+from pipeline.report.setup import HOURS_PER_MONTH
 from pipeline.store.files import write_atomically
 from pipeline.text import escape_control_chars
 
@@ -28,7 +28,7 @@ _MIN_FENCE_LENGTH = 3
 
 def write_report_files(comparison: RunComparison) -> None:
     """Writes the three report files into the comparison's folder."""
-    for name, render in zip(REPORT_FILES, (_render_csv, _render_markdown, _render_html), strict=True):
+    for name, render in zip(REPORT_FILES, (_render_csv, _render_markdown, render_page), strict=True):
         write_atomically(comparison.path / name, render(comparison).encode())
 
 
@@ -62,9 +62,19 @@ def _csv_text_columns(comparison: RunComparison) -> dict[str, list[str]]:
     columns = comparison.varied_settings | comparison.labels
     columns |= differing_values([row.environment for row in rows])
     columns |= comparison.extra_columns
+    columns |= _csv_cost_columns(comparison)
     if any(row.side_by_side for row in rows):
         columns["speeds"] = ["not comparable" if row.side_by_side else "" for row in rows]
     return columns
+
+
+def _csv_cost_columns(comparison: RunComparison) -> dict[str, list[str]]:
+    """Returns the cost of each run's devices for an hour and for a month, or {} if no run has a price."""
+    if not comparison.has_costs:
+        return {}
+    costs = [row.cost_per_hour for row in comparison.rows]
+    hours_by_column = {"cost_per_hour": 1, "cost_per_month": HOURS_PER_MONTH}
+    return {name: [f"{cost * hours:.12g}" if cost else "" for cost in costs] for name, hours in hours_by_column.items()}
 
 
 def _escape_csv(text: str) -> str:
@@ -80,7 +90,11 @@ def _render_markdown(comparison: RunComparison) -> str:
 
 def _markdown_blocks(comparison: RunComparison) -> Iterator[str]:
     """Yields the headings, paragraphs and tables of summary.md in order."""
-    yield f"# {comparison.title}" if comparison.rows_by_forecast_basis else "# Comparison"
+    yield f"# {_escape_markdown(comparison.headline)}"
+    yield comparison.title
+    facts = comparison_facts(comparison)
+    if facts:
+        yield "\n".join(f"- {fact.label}: {_escape_markdown(fact.text)}" for fact in facts)
     yield _code_block([shlex.join(comparison.command)])
     if comparison.verdict:
         headline, *sentences = comparison.verdict
@@ -103,8 +117,9 @@ def _markdown_blocks(comparison: RunComparison) -> Iterator[str]:
     for sample in comparison.outputs.samples:
         yield f"## Prompt {sample.number:,}"
         yield _code_block([sample.prompt])
-        captions = [variant.caption for variant in sample.variants]
-        yield _markdown_table(captions, [map(_markdown_output, sample.variants)])
+        captions = ["expected" for _ in sample.expected] + [variant.caption for variant in sample.variants]
+        texts = [*map(_escape_markdown, sample.expected), *map(_markdown_output, sample.variants)]
+        yield _markdown_table(captions, [texts])
 
 
 def _markdown_output(variant: OutputVariant) -> str:
@@ -130,22 +145,3 @@ def _markdown_table(header: list[str], escaped_rows: Iterable[Iterable[str]], al
     """Returns a Markdown table. The header is plain text, and the cells of the rows are already Markdown."""
     lines = [map(_escape_markdown, header), [alignment] * len(header), *escaped_rows]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
-
-
-def _render_html(comparison: RunComparison) -> str:
-    """Returns report.html, a single page with no scripts and no external files."""
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        finalize=lambda value: escape_control_chars(value) if isinstance(value, str) else value,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    return environment.get_template("page.html").render(
-        comparison=comparison,
-        command=shlex.join(comparison.command),
-        sections=comparison_sections(comparison),
-        plots=plots.make_plots(comparison),
-        box=plots,  # for its constants, which give the plot area
-    )

@@ -1,9 +1,9 @@
 """Stored runs as the rows of a table: their status, settings, environment and metrics."""
 
 import json
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,10 @@ from pipeline.config.overrides import without_secrets
 from pipeline.config.schema import TAGS_PREFIX
 from pipeline.errors import Refused
 from pipeline.evaluation.checks.speed import THROUGHPUT_PER_DEVICE
-from pipeline.evaluation.checks.tasks import read_score_directions
+from pipeline.evaluation.checks.tasks import read_score_counts, read_score_directions
 from pipeline.evaluation.metrics import SPREAD_SUFFIX
 from pipeline.redaction import redact_settings
+from pipeline.report.setup import RunSetup, count_plan_devices, setup_of
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.plan import Plan
 from pipeline.spec.record import FINISHED_STATUSES, Completion, GitState, RunResult
@@ -24,7 +25,7 @@ from pipeline.store.sweeps import is_sweep, point_folder, read_sweep
 
 UNFINISHED = "unfinished"  # the status of a run with no result.json: not begun, still running, or killed
 SAMPLER_KEY = "sampler version"  # a key of `RunRow.environment`, which only a run that sampled has
-_UNCOMPARED_SECTIONS = ("output_dir", "cache_dir", "select", "track", "name", "tags")  # they change no result
+UNCOMPARED_SECTIONS = ("output_dir", "cache_dir", "select", "track", "name", "tags")  # they change no result
 _encode_json = json.JSONEncoder(ensure_ascii=False).encode  # json.dumps would make an encoder for each value
 
 
@@ -42,6 +43,7 @@ class RunRow:
     environment: dict[str, str] = field(default_factory=dict)  # versions, hardware, and digests of the inputs
     metrics: dict[str, float] = field(default_factory=dict)
     higher_is_better: dict[str, bool] = field(default_factory=dict)  # the better direction of each task's score
+    task_counts: dict[str, int] = field(default_factory=dict)  # the number of examples behind each task's score
     engine: Path | None = None  # the folder of its built engine
     quantized: bool = False  # whether its weights or its KV cache are quantized
     has_partial_kl: bool = False  # its KL is over the top logprobs alone, and so is a lower bound
@@ -51,6 +53,7 @@ class RunRow:
     tags: dict[str, str] = field(default_factory=dict)
     git: GitState | None = None
     started: str = ""  # the start time, in ISO 8601
+    setup: RunSetup | None = None  # None until the run is planned
 
     @property
     def name(self) -> str:
@@ -69,9 +72,30 @@ class RunRow:
         return self.status in FINISHED_STATUSES
 
     @property
+    def is_pending(self) -> bool:
+        """Returns whether the run has not ended, or was interrupted."""
+        return self.status in (UNFINISHED, "interrupted")
+
+    @property
     def failed_no_check(self) -> bool:
         """Returns whether the run finished and passed every check that could run."""
         return self.status in ("ok", "unchecked")
+
+    @property
+    def cost_per_hour(self) -> float | None:
+        """Returns what all of the run's devices cost an hour, or None if they have no price."""
+        return self.setup.cost_per_hour if self.setup else None
+
+    @cached_property
+    def right_or_wrong_scores(self) -> frozenset[str]:
+        """Returns the scores that are 0 or 1 for every answer, and so can be told as a count of right answers."""
+        names: set[str] = set()
+        graded: set[str] = set()
+        for answer in self.generations():
+            scores = answer.scores or {}
+            names.update(scores)
+            graded.update(name for name, score in scores.items() if score not in (0, 1))
+        return frozenset(names - graded)
 
     def generations(self) -> Iterator[Completion]:
         """Yields the run's answers in the order of its prompts. Raises Refused if their file is damaged."""
@@ -145,6 +169,8 @@ def read_row(folder: Path) -> RunRow:
         row = _with_request(row, run)
 
     plan = run.read_plan() if run.plan_file.is_file() else None
+    if plan:
+        row = replace(row, setup=setup_of(plan))
     if not run.result_file.is_file():
         return row
 
@@ -158,7 +184,9 @@ def read_row(folder: Path) -> RunRow:
     return replace(
         row,
         metrics=metrics,
+        setup=setup_of(plan, result.hardware),
         higher_is_better=read_score_directions(folder, metrics),
+        task_counts=read_score_counts(folder, metrics),
         environment=_environment(run, plan, result),
         quantized=_is_quantized(plan.engine),
         has_partial_kl=bool(plan.evaluation.parity and plan.evaluation.parity.top_logprobs),
@@ -169,7 +197,7 @@ def read_row(folder: Path) -> RunRow:
 def _with_request(row: RunRow, run: StoredRun) -> RunRow:
     """Returns the row with the command, settings, name and tags that the run was given."""
     settings = redact_settings(run.read_settings(DEFAULTS))
-    compared = {key: value for key, value in settings.items() if key.partition(".")[0] not in _UNCOMPARED_SECTIONS}
+    compared = {key: value for key, value in settings.items() if key.partition(".")[0] not in UNCOMPARED_SECTIONS}
     return replace(
         row,
         command=without_secrets(run.read_request().command),
@@ -196,10 +224,7 @@ def _with_outcome(row: RunRow, result: RunResult) -> RunRow:
 
 def _with_throughput_per_device(metrics: Mapping[str, float], plan: Plan) -> dict[str, float]:
     """Returns a copy of the metrics that also has the output throughput per device, and the spread of that."""
-    # A rank has a GPU to itself, but the ranks on a host share its CPU.
-    ranks_per_device = 1 if plan.device.sm else plan.launch.ranks_per_host
-    num_devices = math.ceil(plan.total_ranks / ranks_per_device)
-
+    num_devices = count_plan_devices(plan)
     extended = dict(metrics)
     for suffix in ("", SPREAD_SUFFIX):
         total = metrics.get(f"output_tokens_per_s{suffix}")

@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 from pipeline.spec.base import Frozen
+from pipeline.text import pluralize
 
 Bottleneck = Literal["memory bandwidth", "compute", "interconnect", "the host"]
 
@@ -30,6 +31,13 @@ class Load(Frozen, frozen=True):
     output_len: int
     concurrency: int | None = None
     arrival_rate: float | None = None  # requests a second
+
+    def __str__(self) -> str:
+        if self.arrival_rate:
+            requests = f"{self.arrival_rate:g} requests a second"
+        else:
+            requests = pluralize(self.concurrency or 1, "request")
+        return f"{requests}, {self.input_len:,} tokens in and {self.output_len:,} out"
 
 
 class Subject(Frozen, frozen=True):

@@ -61,5 +61,6 @@ def test_a_sizing_plan_leads_with_its_layout_and_a_sweep_with_its_best_point(cli
     assert labels(sized)[:2] == ["layout", "speed"]
     assert sized.splitlines()[-1].startswith("  pipeline evaluate ")
     swept = cli("plan", "-m", *ON_H100, "dtype=fp16,int8").out.splitlines()
-    assert "#2 dtype=int8" in swept[0]
+    assert swept[0].endswith("1 H100, with int8")
+    assert "#2 dtype=int8" in swept[1]
     assert swept[-1].startswith("Report: ")

@@ -220,11 +220,11 @@ def test_a_replay_keeps_the_layout_that_was_chosen(cli, llama, machine):
 def test_plans_are_compared_by_their_forecasts_and_prices(cli):
     prices = ["vars.price={l4:0.7,h100:3,t4:0.3}", 'hardware.price_per_hour="${vars.price.${hardware.name}}"']
     asked = ["plan", "-m", *SMALL, "hardware=l4,h100,t4", "dtype=fp8", "parallel=auto", "evaluate.arrival_rate=4"]
-    shown = cli(*asked, *prices, code=2).out  # a T4 has no FP8
+    shown = cli(*asked, *prices).out  # a T4 has no FP8, which does not fail a sweep that names a best
     (folder,) = Path("outputs/reports").iterdir()
     *rows, last = csv.DictReader((folder / "summary.csv").read_text(encoding="utf-8-sig").splitlines())
     costs = [float(row["forecast.price_per_million_tokens"]) for row in rows]
-    hourly = [price * int(row["ranks"]) for price, row in zip((0.7, 3.0), rows, strict=True)]
+    hourly = [price * int(row["GPUs"]) for price, row in zip((0.7, 3.0), rows, strict=True)]
     assert costs == pytest.approx([each / 3.6 for each in hourly], rel=0.01)  # 3.6 million tokens an hour
     assert (last["status"], "tpot_ms" in last) == ("refused", False)
     page = (folder / "report.html").read_text()

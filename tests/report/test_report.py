@@ -3,10 +3,7 @@
 import html
 import json
 import math
-import os
 import re
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -15,37 +12,14 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from tokenizers import Tokenizer
 
-import pipeline
 from pipeline.api.sweeps import report
 from pipeline.report.plots import Axis, make_plots
 from tests import tiny
 from tests.api.test_sweeps import summary
+from tests.report.browser import in_chromium
 
 TRICKY = '=1+1 <script>alert(1)</script><img src="x"> | **b** _i_ `c` ``` [l](u) &amp; \\ \x1b[31m\u202e {{ 7*7 }}\n# h'
 SHOWN = TRICKY.replace("\x1b", "\\x1b").replace("\u202e", "\\u202e")
-
-
-@pytest.fixture(scope="module")
-def real(llama, tmp_path_factory):
-    asked = [llama.override, "evaluate=speed", "generation.max_new_tokens=4", "prompts.text=Hello"]
-    return pipeline.run([*asked, f"output_dir={tmp_path_factory.mktemp('real')}"])
-
-
-@pytest.fixture
-def record(real, llama):
-    """Makes a copy of a real record that has these figures, and perhaps another answer or other settings."""
-    tokenizer = Tokenizer.from_file(str(llama.path / "tokenizer.json"))
-
-    def make(name, *, text=None, prompt="Hello", settings=None, status="ok", error=None, **metrics):
-        folder = Path(shutil.copytree(real.path, name))
-        tiny.edit_json(folder / "result.json", status=status, error=error, metrics=metrics)
-        tiny.edit_json(folder / "request.json", settings=real.plan.settings | (settings or {}))
-        if text is not None:
-            ids = tokenizer.encode(text, add_special_tokens=False).ids
-            tiny.edit_json(folder / "generations.jsonl", text=text, token_ids=ids, prompt=prompt)
-        return folder
-
-    return make
 
 
 @pytest.fixture
@@ -127,7 +101,8 @@ def test_a_plot_says_which_way_a_tasks_score_is_better(record):
     for run in runs:
         (run / "tasks.json").write_text('{"higher_is_better": {"asr": {"wer": false}}}')
     (plot,) = make_plots(report(runs, ["select.objective=task.asr.wer"]))
-    assert (plot.y.title, [dot.on_front for dot in plot.dots]) == ("asr, wer (lower is better)", [False, True])
+    assert (plot.y.title, [dot.on_front for dot in plot.dots]) == ("asr wer", [False, True])
+    assert not plot.y.higher_is_better
 
 
 def test_none_qualifies_and_mistakes(cli, refusal, four):
@@ -202,7 +177,7 @@ def test_a_device_is_a_gpu_or_a_hosts_cpu(record):
 
 def test_the_fronts(four):
     fronts = [[dot.row.path.name for dot in plot.dots if dot.on_front] for plot in make_plots(report(four))]
-    assert fronts == [["a", "d"], ["a", "b", "c", "d"]]
+    assert fronts == [["a", "b", "c", "d"], ["a", "d"]]
 
 
 @settings(derandomize=True, deadline=None)
@@ -270,43 +245,27 @@ def test_text_stays_text(cli, tricky):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("width", [1280, 360])
-def test_the_page_in_chromium(tricky, tmp_path, width):
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium")
-    page = (report(tricky).path / "report.html").read_text()
+def test_the_page_in_chromium(tricky, tmp_path):
     measure = """
-        const page = this.contentDocument, all = query => [...page.querySelectorAll(query)];
-        const boxes = all('svg').map(svg => [svg.getBoundingClientRect(), [...svg.querySelectorAll('circle')]]);
-        const within = (a, b) => a.width > 3 && a.left >= b.left && a.right <= b.right && a.bottom <= b.bottom;
-        document.querySelector('output').textContent = JSON.stringify({
-            overflows: page.documentElement.scrollWidth > page.documentElement.clientWidth,
+        const boxes = all('.plot').map(svg => [svg.getBoundingClientRect(), [...svg.querySelectorAll('circle')]]);
+        return {
             foreign: all('script, img, link, [src], [href]').length,
             rows: all('#runs tbody tr').length,
             dots: boxes.map(([box, dots]) => dots.filter(dot => within(dot.getBoundingClientRect(), box)).length),
             plotsSideBySide: boxes[0][0].top == boxes[1][0].top,
-            best: page.querySelector('.verdict h2').innerText,
+            best: page.querySelector('.verdict b').innerText,
             output: page.querySelector('.outputs p').innerText,
             mark: page.querySelector('.outputs mark').innerText,
-        })"""
-    frame = f'<iframe width={width} height=800 onload="{html.escape(measure)}" srcdoc="{html.escape(page)}"></iframe>'
-    Path("frame.html").write_text(f'<meta charset="utf-8"><output></output>{frame}')
-    flags = ["--headless", "--disable-gpu", "--no-first-run", "--disable-background-networking", "--dump-dom"]
-    flags += [
-        "--disable-component-update",
-        f"--user-data-dir={tmp_path / 'profile'}",
-        *["--no-sandbox"] * (not os.geteuid()),
-    ]
-    dom = subprocess.run(
-        [chromium, *flags, Path("frame.html").resolve().as_uri()], capture_output=True, text=True, timeout=120
-    )
-    assert json.loads(html.unescape(re.search("<output>(.*?)</output>", dom.stdout)[1])) == {
-        "overflows": False,
+        }"""
+    page = (report(tricky).path / "report.html").read_text()
+    seen = in_chromium([(page, 1280), (page, 360)], tmp_path, measure)
+    expected = {
+        "faults": [],
         "foreign": 0,
         "rows": 6,
-        "dots": [5, 4],
-        "plotsSideBySide": width > 1000,
+        "dots": [4, 5],
         "best": "Best: #6 d",
         "output": SHOWN,
         "mark": "x",
     }
+    assert seen == [expected | {"plotsSideBySide": is_wide} for is_wide in (True, False)]

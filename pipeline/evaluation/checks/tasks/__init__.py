@@ -161,6 +161,16 @@ def _read_report(run_folder: Path) -> dict[str, Any]:
     return report
 
 
+def read_score_counts(run_folder: Path, metrics: Collection[str]) -> dict[str, int]:
+    """Returns the number of examples behind each of the metrics that is a task's, from the run's tasks.json."""
+    if not any(name.startswith(TASK_PREFIX) for name in metrics):
+        return {}
+    counts: dict[str, int] = {}
+    for task, samples in _read_report(run_folder).get("n-samples", {}).items():
+        counts |= {name: samples["effective"] for name in metrics if name.startswith(f"{TASK_PREFIX}{task}.")}
+    return counts
+
+
 def read_score_directions(run_folder: Path, metrics: Collection[str]) -> dict[str, bool]:
     """Returns whether higher is better, for each of the metrics whose task declared that in the run's tasks.json.
 
