@@ -18,7 +18,7 @@ SWEEP = [
     "hardware.price_per_hour={l40s:1.8,h100:3,h200:3.8,b200:6}",
 ]
 PICTURE = Path(__file__).parents[1] / "docs" / "reference" / "report.png"
-WINDOW = "1300,1010"
+WINDOW = "1300,1100"
 
 
 def main() -> None:
