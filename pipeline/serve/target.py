@@ -257,11 +257,11 @@ def _is_same_engine(planned: EngineSpec, recorded: EngineSpec) -> bool:
     """Returns whether two engines are equal apart from their end tokens, and from limits that are not built in.
 
     No setting changes the end tokens, but planning adds the template's end token to a stored engine that lacks that
-    token.
+    token. `lossless_dtype` does not count either: a run forecasts it, and a server reads it from the built engine.
     """
     if not has_fixed_limits(recorded):
         recorded = replace(recorded, limits=planned.limits)
-    return planned == replace(recorded, end_token_ids=planned.end_token_ids)
+    return planned == replace(recorded, end_token_ids=planned.end_token_ids, lossless_dtype=planned.lossless_dtype)
 
 
 def _without_ignore_eos(config: Config) -> Config:

@@ -63,6 +63,8 @@ def train_adapter(base, folder):
 def test_the_commands_ship_the_adapter_and_the_base_model_fails(cli):
     """Only the port is changed, since another program may have the page's."""
     base = tiny.native(Path("base").absolute(), "llama", hidden_size=128, intermediate_size=128, num_attention_heads=4)
+    base.model.to(torch.bfloat16).save_pretrained(base.path)  # as most are published
+    base.model.float()
     tiny.save_tokenizer(base.path, chat_template=tiny.TEMPLATE)
     train_adapter(base, Path("my-lora"))
     Path("eval.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
