@@ -12,6 +12,8 @@ from typing import Any
 from urllib.parse import unquote
 
 MASK = "***"
+# What follows this in an error may quote a label or an answer. Trackers and exports get only what comes before.
+PRIVATE_DETAIL = "Detail, not sent to trackers or exports:"
 
 
 def _not_after(*words: str) -> str:

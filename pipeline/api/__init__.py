@@ -15,7 +15,7 @@ from pipeline.config import Config
 from pipeline.config.compose import compose
 from pipeline.config.overrides import as_overrides
 from pipeline.config.plugins import HydraHooks, has_plugins, job_environment, unused_callback_notes
-from pipeline.errors import Failed
+from pipeline.errors import Failed, Problem, Refused
 from pipeline.planning.generation import MAX_NEW_TOKENS_KEY
 from pipeline.planning.planner import make_plan
 from pipeline.report.choice import is_choice_requested
@@ -111,6 +111,7 @@ def run_config(
         planned = _with_notes(make_plan(config, until), notes)
         if folder is not None:
             planned = _with_sampler_of_stored_answers(planned, StoredRun(folder))
+            _check_stored_answers_could_reason(planned, StoredRun(folder))
         check_hosts_early(planned)
 
         hooks = HydraHooks(config.job)
@@ -184,6 +185,13 @@ def _unused_sweep_setting_notes(config: Config) -> list[str]:
 def _with_notes(planned: Plan, notes: Sequence[str]) -> Plan:
     """Returns the plan with these notes after its own."""
     return msgspec.structs.replace(planned, notes=(*planned.notes, *notes))
+
+
+def _check_stored_answers_could_reason(planned: Plan, stored: StoredRun) -> None:
+    """Raises Refused if the stored answers had to begin with their JSON, while the rest would reason first."""
+    if planned.reasons_before_schema and stored.has_generations() and not stored.read_plan().reasons_before_schema:
+        cause = "The answers that were kept come from a release that did not let the model reason before its JSON"
+        raise Refused(Problem(cause, advice=f"Start afresh with `pipeline replay {stored.path}`"))
 
 
 def _with_sampler_of_stored_answers(planned: Plan, stored: StoredRun) -> Plan:

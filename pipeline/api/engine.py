@@ -11,7 +11,7 @@ from pipeline.config.schema import PromptSettings
 from pipeline.errors import Problem, Refused
 from pipeline.launch.ranks import Ranks
 from pipeline.models import tokenizer
-from pipeline.planning.generation import SCHEMA_ANSWER_TOKENS
+from pipeline.planning.generation import schema_answer_tokens
 from pipeline.requests.builder import RequestBuilder
 from pipeline.requests.validator import Validator, check_each, check_scoring
 from pipeline.spec.plan import Plan
@@ -37,8 +37,8 @@ class Engine:
         self._ranks = ranks
         self._prompt_settings = prompts
         self._max_new_tokens_stated = max_new_tokens_stated
-        self._builder = RequestBuilder(plan.tokenizer_files)
         self._validator = Validator.for_engine(plan.engine, self.tokenizer)
+        self._builder = RequestBuilder(self._validator)
         self._validator.encoder(prompts)  # refuses prompts.chat=true now, if there is no template
 
     def generate(self, prompts: str | Sequence[str | Messages | Row | TokenIds], **settings: Any) -> list[Completion]:
@@ -60,10 +60,14 @@ class Engine:
         for prompt in encoded:
             if is_open_ended:
                 tokens_left = self.plan.engine.limits.max_seq_len - len(prompt.token_ids)
-                generation = replace(generation, max_new_tokens=min(SCHEMA_ANSWER_TOKENS, tokens_left))
+                wanted = schema_answer_tokens(may_reason=self._builder.reasons_before_schema(prompt, generation))
+                generation = replace(generation, max_new_tokens=min(wanted, tokens_left))
             requests.append(self._builder.request(prompt, generation))
         answers = dict(self._ranks.answers(requests))
-        return [make_completion(index, prompt, answers[index]) for index, prompt in enumerate(encoded)]
+        return [
+            self._builder.separate_json(prompt, generation, make_completion(index, prompt, answers[index]))
+            for index, prompt in enumerate(encoded)
+        ]
 
     def score(self, texts: str | Sequence[str | TokenIds], *, logits: bool = False) -> list[ScoreOutput]:
         """Returns, for each text, the log probability of every token after the first. No chat template is applied.

@@ -156,6 +156,7 @@ class Runner(ABC):
     sampler_version: int  # a Plan records this, since another sampler gives other tokens
     supports_logprobs: bool
     supports_grammars: bool  # JSON schemas and required tool calls need llguidance's grammars
+    reasons_before_schema = True  # the backend is served by our server, where a schema applies after any reasoning
     max_top_logprobs: int | None = None  # set if scoring gives no logits, but only so many of the top logprobs
     kernel_packages: tuple[str, ...] = ()  # the packages that decide how it rounds, other than `EngineSpec.versions`
     has_fixed_beam_width = False  # every request must have as many beams as the engine

@@ -171,6 +171,8 @@ def _show_answer_faults(terminal: Terminal, run: Run) -> None:
             f"generation.max_new_tokens={run.plan.generation.max_new_tokens} cut {pluralize(num_cut, 'answer')} short, "
             "which leaves broken JSON. Raise it, or bound the schema's strings and arrays."
         )
+        if run.plan.reasons_before_schema:
+            text += " Reasoning counts towards that length."
         if run.plan.needs_whole_answers:
             terminal.field("FAILED", text, "red")
         else:

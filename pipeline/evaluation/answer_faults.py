@@ -45,7 +45,7 @@ def _count_if_all_empty(rows: Iterable[Completion]) -> int:
     num_answers = 0
     for row in rows:
         was_cut_early = row.finish_reason == "length" and len(row.token_ids) < _MIN_TOKENS_FOR_TEXT
-        if row.text.strip() or was_cut_early:
+        if row.text.strip() or row.reasoning or was_cut_early:
             return 0
         num_answers += 1
     return num_answers

@@ -14,7 +14,8 @@ from pipeline.spec.work import Generation, Prompt
 from pipeline.text import join_first
 
 MAX_NEW_TOKENS_KEY = "generation.max_new_tokens"
-SCHEMA_ANSWER_TOKENS = 1024
+_JSON_TOKENS = 1024
+_REASONING_AND_JSON_TOKENS = 4096
 _ORIGIN = "the model's generation_config.json"
 _MIN_LOGIT_BIAS = -100.0  # the bias that bans a token
 
@@ -70,7 +71,12 @@ def needs_whole_answers(config: Config) -> bool:
     return bool(config.settings.generation.json_schema) and not config.stated(MAX_NEW_TOKENS_KEY)
 
 
-def with_room_for_schema(config: Config, limits: FixedLimits, prompts: Sequence[Prompt]) -> Config:
+def schema_answer_tokens(*, may_reason: bool) -> int:
+    """Returns the default length of an answer that follows a schema, where the limits leave that much."""
+    return _REASONING_AND_JSON_TOKENS if may_reason else _JSON_TOKENS
+
+
+def with_room_for_schema(config: Config, limits: FixedLimits, prompts: Sequence[Prompt], *, may_reason: bool) -> Config:
     """Returns the config with a default `max_new_tokens` that lets a JSON answer end, since half of one is useless.
 
     The config is unchanged without a JSON schema or prompts, or if the length was chosen or recorded.
@@ -79,4 +85,5 @@ def with_room_for_schema(config: Config, limits: FixedLimits, prompts: Sequence[
     if has_own_length or not prompts or not needs_whole_answers(config):
         return config
     longest_prompt = max(len(prompt.token_ids) for prompt in prompts)
-    return config.with_values({MAX_NEW_TOKENS_KEY: min(SCHEMA_ANSWER_TOKENS, limits.seq_len - longest_prompt)})
+    wanted = schema_answer_tokens(may_reason=may_reason)
+    return config.with_values({MAX_NEW_TOKENS_KEY: min(wanted, limits.seq_len - longest_prompt)})

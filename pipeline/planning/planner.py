@@ -166,6 +166,7 @@ def _assemble(
         speculation=speculation,
         prefix_reuse=engine.prefix_reuse,
         needs_whole_answers=needs_whole_answers(engine.config),
+        reasons_before_schema=workload.reasons_before_schema,
         kv_cache_tokens=engine.kv_cache_tokens,
         sampler_version=hardware.backend.runner.sampler_version,
         sizes=summarize_sizes(engine.spec),

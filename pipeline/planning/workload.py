@@ -12,6 +12,7 @@ from pipeline.planning.generation import follow_generation_config, with_room_for
 from pipeline.planning.hardware import ResolvedHardware
 from pipeline.planning.model import ResolvedModel
 from pipeline.redaction import MASK
+from pipeline.requests.builder import RequestBuilder
 from pipeline.requests.limits import FixedLimits
 from pipeline.requests.notes import setting_notes
 from pipeline.requests.template_checks import check_chat_settings
@@ -30,6 +31,7 @@ class ResolvedWorkload:
     prompts: tuple[Prompt, ...]  # empty if they could not be tokenized
     fixed_limits: FixedLimits
     min_seq_len: int  # the shortest max_seq_len that holds the prompts, their answers and the checks
+    reasons_before_schema: bool
 
 
 def plan_workload(
@@ -64,8 +66,10 @@ def plan_workload(
         with findings.gather():
             baseline = find_baseline(config.settings)
             summary, prompts = encode_workload(config, given_prompts, model, validator, findings, baseline)
+    builder = RequestBuilder(validator)
+    may_reason = any(builder.reasons_before_schema(prompt, config.settings.generation) for prompt in prompts)
     if not for_server:
-        config = with_room_for_schema(config, limits, prompts)
+        config = with_room_for_schema(config, limits, prompts, may_reason=may_reason)
 
     findings.notes += setting_notes(config, model)
     findings.notes += _unused_setting_notes(config, hardware.backend)
@@ -75,7 +79,7 @@ def plan_workload(
 
     longest_prompt = max((len(prompt.token_ids) for prompt in prompts), default=1)
     min_seq_len = max(longest_prompt + config.settings.generation.max_new_tokens, required_seq_len(config.settings))
-    return ResolvedWorkload(config, summary, prompts, limits, min_seq_len)
+    return ResolvedWorkload(config, summary, prompts, limits, min_seq_len, reasons_before_schema=may_reason)
 
 
 def secret_problem(config: Config, key: str) -> Problem:

@@ -250,6 +250,8 @@ def _environment(run: StoredRun, plan: Plan, result: RunResult) -> dict[str, str
     }
     if plan.generation.temperature:
         inputs[SAMPLER_KEY] = plan.sampler_version
+    if plan.reasons_before_schema:
+        inputs["reasoning before the JSON"] = "allowed"
     if tasks:
         inputs |= tasks.sources
     if plan.evaluation.scores:

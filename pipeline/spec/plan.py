@@ -126,6 +126,7 @@ class Plan(Frozen, frozen=True):
     prefix_reuse: bool = False
     expects_grammars: bool = False  # grammars are likely, so rank 0 indexes the tokenizer while the engine loads
     needs_whole_answers: bool = False  # an answer that reaches max_new_tokens fails the run
+    reasons_before_schema: bool = False  # the model may reason before its JSON; older records never let it
     kv_cache_tokens: int | None = None  # the size of each rank's pool of KV blocks, unless the backend chooses that
     kv_capacity_tokens: int | None = None  # a forecast of the size that the engine will report for a replica's KV cache
     sampler_version: int = 1  # the version of the backend's sampler; records of the first sampler lack it

@@ -70,6 +70,7 @@ class Completion(Frozen, frozen=True, omit_defaults=True):
     text: str
     finish_reason: FinishReason
     dropped_tokens: int = 0  # the tokens that truncation cut from the prompt
+    reasoning: str | None = None  # under a JSON schema, what came before the JSON; otherwise that is part of `text`
     # These two are set only if they came with the prompt, and not from the settings.
     system: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None

@@ -160,7 +160,7 @@ def generate(plan: Plan, ranks: Ranks, folder: RunFolder, observer: Observer) ->
         observer.doing(f"generating, with {len(rows):,} of {len(prompts):,} kept" if rows else "generating")
         observer.progress(len(rows), len(prompts))
 
-        builder = RequestBuilder(plan.tokenizer_files)
+        builder = RequestBuilder.for_plan(plan)
         reuse_prefix = plan.run_reuses_prefixes
         requests = (replace(builder.request(prompts[i], plan.generation), reuse_prefix=reuse_prefix) for i in indices)
         timings = Timings()
@@ -168,7 +168,8 @@ def generate(plan: Plan, ranks: Ranks, folder: RunFolder, observer: Observer) ->
         for position, answer in ranks.answers(requests):
             index = indices[position]
             if index not in rows:
-                rows.append(make_completion(index, prompts[index], answer))
+                row = make_completion(index, prompts[index], answer)
+                rows.append(builder.separate_json(prompts[index], plan.generation, row))
             timings.add(len(prompts[index].token_ids), answer)
             observer.progress(len(rows), len(prompts))
         timings.seconds = time.perf_counter() - started

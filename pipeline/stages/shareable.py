@@ -10,7 +10,7 @@ import msgspec
 from pipeline.config.compose import to_yaml
 from pipeline.config.keys import KEYS, setting_of
 from pipeline.config.overrides import without_secrets
-from pipeline.redaction import is_under_settings, mask_secrets, redact_settings
+from pipeline.redaction import PRIVATE_DETAIL, is_under_settings, mask_secrets, redact_settings
 from pipeline.store.files import to_json
 from pipeline.store.runs import (
     CONFIG_FILE,
@@ -65,7 +65,7 @@ class ShareableRecord:
         return tuple(self._redact_override(word) for word in without_secrets(words))
 
     def message(self, text: str) -> str:
-        """Returns a note or an error with secrets masked.
+        """Returns a note or an error with secrets masked, and without any private detail.
 
         Unless `with_answers`, it returns WITHHELD for a text that may quote a prompt or an answer.
         """
@@ -107,12 +107,13 @@ class ShareableRecord:
 
     def _redact_messages(self, value: Any) -> Any:
         """Returns one message, or a list or mapping of them, with each redacted as `message` describes."""
-        to_withhold = self._messages_to_withhold(list(_strings_in(value)))
+        to_withhold = self._messages_to_withhold([_without_detail(message) for message in _strings_in(value)])
 
         def redact(message: str | None) -> str | None:
             if not message:
                 return message
-            return WITHHELD if message in to_withhold else mask_secrets(message)
+            public = _without_detail(message)
+            return WITHHELD if public in to_withhold else mask_secrets(public)
 
         if isinstance(value, dict):
             return {name: redact(message) for name, message in value.items()}
@@ -142,7 +143,12 @@ class ShareableRecord:
                     except (msgspec.DecodeError, UnicodeError):  # half a row, from a run that was killed
                         yield line.decode(errors="replace")
                     else:
-                        yield from _strings_in(row if name == PROMPTS_FILE else row.get("text"))
+                        yield from _strings_in(row if name == PROMPTS_FILE else [row.get("text"), row.get("reasoning")])
+
+
+def _without_detail(message: str) -> str:
+    """Returns a message up to its private detail, if it has one."""
+    return message.partition(f"\n{PRIVATE_DETAIL}")[0]
 
 
 def _strings_in(value: Any) -> Iterator[str]:

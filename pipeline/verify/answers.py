@@ -42,7 +42,8 @@ class PairedAnswers(NamedTuple):
 
         text = self.response.text.strip()
         if self.response.reasoning:
-            return self.response.reasoning.strip() in self.recorded.text and recorded_text.endswith(text)
+            recorded_reasoning = self.recorded.reasoning or self.recorded.text
+            return self.response.reasoning.strip() in recorded_reasoning and recorded_text.endswith(text)
         return text == recorded_text
 
     @property

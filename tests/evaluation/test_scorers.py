@@ -9,16 +9,14 @@ import pytest
 from pipeline.errors import Failed
 from pipeline.evaluation.checks import is_accuracy
 from pipeline.evaluation.checks.scores.json_scorer import MAX_FIELDS, choose_fields
-from pipeline.evaluation.checks.scores.reasoning import ReasoningRemover
 from pipeline.evaluation.checks.scores.scoring import ScoreTotals, confidence_interval, load_scorers
 from pipeline.requests.builder import RequestBuilder
 from pipeline.requests.files import read_prompts
 from pipeline.spec.evaluation import ScoresPlan
 from pipeline.spec.work import Generation, Label, Prompt
 from pipeline.stages.runner import make_completion
-from tests import tiny
 from tests.problems import problems_of
-from tests.requests.test_tools import HI, REASONING, SPELLINGS, files_of, model, said, turn, written
+from tests.requests.test_tools import HI, REASONING, SPELLINGS, files_of, model, said, turn, validator_of, written
 
 
 def scores(scorer, answer, expected, **fields):
@@ -33,6 +31,17 @@ def scores(scorer, answer, expected, **fields):
         ("exact", ["a", 7, True], ["a", "7", "true"], ["007", "True", '["a", 7, true]']),
         ("exact", "007", ["007"], ["7"]),
         ("exact", 0, ["0"], ["", "false"]),
+        ("exact", 19.9, ["19.90", "19.9"], ["$19.90", '"19.9"', "19"]),
+        ("exact", 42.0, ["42"], ["42.", "true"]),
+        ("exact", {"a": 1, "b": 2}, ['{"b":2,"a":1}'], ['{"a":1}', '```{"a":1,"b":2}```']),
+        ("exact", "cafe\u0301\r\nau lait", ["caf\u00e9\nau lait"], ["cafe\nau lait"]),
+        ("contains", 42.0, ["It is 42."], ["4.2"]),
+        ("number", 0.75, ["3/4", "It is 3 / 4.", r"$\frac{3}{4}$", "6/8"], ["-3/4", "1 3/4", "3/0", "75%"]),
+        ("number", "-3/2", ["-1.5", "-1 1/2", r"-\dfrac{3}{2}", r"\frac{-3}{2}"], ["2", "3/2"]),
+        ("number", 10, ["5-3 is 10", "10%.", "top-10"], ["5-10", "5\u201310", "$5-$10", "5%-10%", "10-12", "3/10"]),
+        ("number", 10, [r"\approx10"], ["2024-01-10", "1/2/10", "3:10", "2^10", "2^{10}", "1.2.10", "A10"]),
+        ("number", 25, ["25 m^2", "25 kg of CO2.", "25 m/s^{-2}", "25km", "答案是25。"], ["25^2"]),
+        ("number", -5, ["答案是-5", "\u20135", "$-5"], ["5-5"]),
         ("contains", ["Paris", "Lyon"], ["It is Lyon."], ["", "Nice"]),
         ("number", 1234.5, ["3 of them cost $1,234.50.", "1.2345e3", r"\boxed{1{,}234.5}"], ["1234.5 or 2", "-1234.5"]),
         ("number", "-5", ["x = -5", "\u22125", "-$5", "**-5.0**"], ["3-5", "5", "- 5", "none"]),
@@ -94,6 +103,12 @@ def test_a_scorer_that_gives_no_number_fails_on_its_row(body):
     assert sys.path == path_before
 
 
+def test_what_a_scorers_subprocess_prints_stays_out_of_standard_output(capfd):
+    Path("mine.py").write_text("import os\ndef f(answer, expected): return os.system('echo noise')")
+    scores("mine.py:f", "a", "a")
+    assert tuple(capfd.readouterr()) == ("", "noise\n")
+
+
 def test_labels_are_read_from_each_format():
     Path("p.csv").write_text('ID;Question;Text\n01;Agent?;007\n02;Who?;"a;b"\n')
     given = read_prompts("p.csv", "auto", None, label_column="text")
@@ -103,6 +118,9 @@ def test_labels_are_read_from_each_format():
     rows = [{"prompt": "A", "Expected": False, "n": 2**70}, "B", {"prompt": "C", "expected": float("nan")}]
     Path("p.json").write_text(json.dumps({"data": rows}))
     assert read_prompts("p.json", "auto", None).labels == [Label(None, False, {"n": 2**70}), Label(), Label()]
+
+    Path("p.json").write_text('{"prompt": ["A", "B"], "expected": ["x", "y"]}')
+    assert problems_of(read_prompts, "p.json", "auto", None)
 
     for row in ('{"prompt": "A", "expected": "\\ud800"}', '{"prompt": "A", "Expected": 1, "EXPECTED": 2}'):
         Path("p.jsonl").write_text(row)
@@ -126,7 +144,7 @@ def test_what_is_scored_is_the_content_that_a_server_gives(name, spelling):
         served = turn(name, spelling, (), prefill=prefill, stop=stop)
         generation = Generation(max_new_tokens, stop=stop)
         prompt = Prompt(HI, served.request.token_ids, templated=True)
-        request = RequestBuilder(files_of(name, spelling)).request(prompt, generation)
+        builder = RequestBuilder(validator_of(files_of(name, spelling)))
+        request = builder.request(prompt, generation)
         _, output = said(served._replace(request=request), name, spelling, whole.removeprefix(prefill))
-        remover = ReasoningRemover(words, generation, (tiny.EOS,))
-        assert remover.content(prompt, make_completion(0, prompt, output)) == content
+        assert builder.content(prompt, generation, make_completion(0, prompt, output)) == content

@@ -10,6 +10,7 @@ from pipeline.api.replay import replay
 from pipeline.launch.ranks import Ranks
 from pipeline.stages.shareable import ShareableRecord
 from pipeline.store.runs import StoredRun
+from tests import tiny
 from tests.problems import find_problem, only_problem, problems_of
 
 QUICK = ("prompts.file=rows.jsonl", "evaluate.parity=false", "evaluate.speed=false")
@@ -77,7 +78,7 @@ def test_a_scorer_that_raises_names_the_row_and_resuming_generates_nothing(cli, 
     )
     Path("helper.py").write_text("DIVISOR = 2")
     failed = cli(llama.override, *QUICK, "generation.max_new_tokens=2", "evaluate.scorers=mine.py:f", code=1)
-    assert "prompt 2 (id b): ZeroDivisionError" in failed.err
+    assert "prompt 2 (id b): ZeroDivisionError" in " ".join(failed.err.split())
     assert failed.result["status"] == "failed"
     answers = [row["token_ids"] for row in failed.rows]
     assert len(answers) == 3
@@ -97,6 +98,21 @@ def test_a_scorer_that_raises_names_the_row_and_resuming_generates_nothing(cli, 
     assert [row["token_ids"] for row in resumed.rows] == answers
     assert not [row for row in resumed.rows if row["prompt_token_ids"] in sent]
     assert "generation.max_new_tokens=2 cut off 2 of 2" in resumed.out
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("statement", ["def f(answer, expected): raise KeyError(TEXT)", "f = {}[TEXT]"])
+def test_a_scorers_message_is_shown_and_never_shared(cli, llama, statement):
+    write_rows([{"id": "z9q", "prompt": "Hello", "expected": 4}])
+    Path("mine.py").write_text(f"TEXT = 'x7y'\n{statement}")  # too short to be recognized as a quote
+    failed = cli(llama.override, *QUICK, "generation.max_new_tokens=1", "evaluate.scorers=mine.py:f", code=1)
+    assert "x7y" in failed.err
+    for with_answers in (False, True):
+        record = ShareableRecord(Path("outputs/latest").resolve(), with_answers=with_answers)
+        for shared in (record.message(failed.result["error"]), b"".join(record.files().values()).decode()):
+            assert "mine.py:f raised KeyError" in shared
+            assert "x7y" not in shared
+            assert "z9q" not in shared
 
 
 @pytest.mark.long
@@ -153,6 +169,14 @@ def test_a_row_without_a_usable_label_is_refused(refused, llama, scorer, bad_lab
     problems = refused(llama.override, *QUICK, f"evaluate.scorers={scorer}")
     assert "prompt 2" in only_problem(problems, value=1).cause
     assert not pipeline.plan([llama.override, *QUICK, "evaluate.scorers=[]"]).evaluation.scores
+
+
+@pytest.mark.long
+def test_a_chat_that_ends_with_its_label_is_refused(refused, own_llama):
+    tiny.save_tokenizer(own_llama.path, chat_template=tiny.TEMPLATE)
+    chat = [{"role": "user", "content": "2+2?"}, {"role": "assistant", "content": "4"}]
+    write_rows([{"messages": chat, "expected": 4}, {"messages": chat[:1], "expected": 4}])
+    only_problem(refused(own_llama.override, *QUICK), value=1)
 
 
 @pytest.mark.long

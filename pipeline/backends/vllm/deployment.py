@@ -115,7 +115,9 @@ def serving_flags(plan: Plan, config: Config) -> Flags:
         flags["max-num-queued-reqs"] = plan.concurrency + settings.serve.max_queue
     if plan.tokenizer_files:
         flags |= parser_flags(tokenizer.from_files(plan.tokenizer_files))
-    if plan.generation.json_schema:  # the run's answers followed the schema from their first token
+    # With a parser, vLLM applies a schema only once reasoning has ended, so never to an answer that has none. A run
+    # has no parser either, unless `backend.options` gives both one.
+    if plan.generation.json_schema:
         flags.pop("reasoning-parser", None)
 
     flags |= deployed_engine_flags(plan)  # last, since these end with the user's options

@@ -34,6 +34,7 @@ class VllmRunner(ExternalRunner):
     supports_ep = True
     supports_logprobs = True
     supports_grammars = True
+    reasons_before_schema = False  # vLLM gets the bare schema, in a run as when it serves
     reuses_prefixes = True
     speculation_methods = ("ngram",)
     max_top_logprobs = MAX_LOGPROBS

@@ -96,6 +96,7 @@ def _read_document(value: Any, line: int, column: str | None, reader: RowReader)
             others.append((name, entry))
         elif not reader.ignores(name):
             shared_settings.append((name, entry))
+    reader.labels.check_none_beside_list(list(value), f'beside "{key[:40]}"')
     reader.check_unsent(others, f'beside "{key[:40]}"')
     yield from _read_items(items, column, reader, shared_settings)
 

@@ -70,6 +70,12 @@ class LabelReader:
             label = Label(row_id, _value_or_none(values[label_index]), columns)
         self._current = _as_recorded(label, where)
 
+    def check_none_beside_list(self, names: Sequence[str], where: str) -> None:
+        """Raises UnreadableInput if the label column is beside the list of prompts, where it belongs to no row."""
+        if self._label_index(names, where) is not None:
+            example = f'[{{"prompt": ..., "{self._column}": ...}}]'
+            raise UnreadableInput(f'has "{self._column}" {where}. Put each right answer in its row, as in {example}')
+
     def end_row(self) -> None:
         """Keeps the label of the row that has just been read, which is empty if the row was only a prompt."""
         self._labels.append(self._current)

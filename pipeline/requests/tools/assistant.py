@@ -10,7 +10,7 @@ from pipeline.config.json_schema import schema_text
 from pipeline.errors import Problem, Refused
 from pipeline.requests.schemas import ANY_OBJECT, why_unenforceable
 from pipeline.requests.tools.detection import TemplateInspector, ToolSupport
-from pipeline.requests.tools.formats import MARKER, OutputFormat
+from pipeline.requests.tools.formats import OutputFormat
 from pipeline.requests.tools.grammars import GrammarBuilder, Schema
 from pipeline.requests.tools.offer import Tool, ToolOffer, read_tool_choice, read_tools
 from pipeline.requests.tools.parser import OutputParser
@@ -31,7 +31,9 @@ class AssistantTurn(NamedTuple):
         return OutputParser(self.output_format)
 
 
-def parsed_turn(request: GenerateRequest, output_format: OutputFormat, special_ids: Mapping[str, int]) -> AssistantTurn:
+def _parsed_turn(
+    request: GenerateRequest, output_format: OutputFormat, special_ids: Mapping[str, int]
+) -> AssistantTurn:
     """Returns the turn whose request gives a text that can be parsed: with its markers, and not cut while reasoning."""
     # The parser must see markers that are special tokens, so it skips the special tokens in the engine's place.
     if request.generation.skip_special_tokens and special_ids.keys() & set(output_format.markers):
@@ -99,7 +101,7 @@ class Assistant:
             self._check_grammar_applies(request, feature)
             request = self._with_grammar(request, offer, output_format)
 
-        return parsed_turn(request, output_format, self._special_ids)._replace(tools=offer.tools)
+        return _parsed_turn(request, output_format, self._special_ids)._replace(tools=offer.tools)
 
     def _check_grammar_applies(self, request: GenerateRequest, feature: str) -> None:
         """Raises Refused, in the terms of a client's request, if no grammar can be applied for `feature`."""
@@ -123,7 +125,9 @@ class Assistant:
         schema_text(tool_schemas, "The JSON of the tools' parameters")  # checks their size, as they compile together
 
         content = json.loads(generation.json_schema) if generation.json_schema else request.grammar
-        builder = GrammarBuilder(output_format, self._special_ids, may_reason=self._may_reason(request))
+        builder = GrammarBuilder(
+            output_format, self._special_ids, may_reason=self._template.may_open_reasoning(request)
+        )
         grammar = builder.build(tool_schemas, content, must_call=offer.must_call)
 
         # The grammar needs its markers, so none of them may end the answer.
@@ -131,17 +135,6 @@ class Assistant:
         if offer.must_call:
             stops = special_token_stops(stops, self._tokenizer)
         return replace(request, generation=replace(generation, stop=stops), grammar=grammar)
-
-    def _may_reason(self, request: GenerateRequest) -> bool:
-        """Returns whether the model may open reasoning at the start of its answer."""
-        reasoning = self._template.reasoning
-        if not reasoning or request.continues_text:
-            return False
-        if self._template.prompt_tail(request).endswith(reasoning.closing):  # how a template turns reasoning off
-            return False
-        # A model that reasons has a single token for the marker.
-        marker = MARKER.findall(reasoning.opening)[0]
-        return marker in self._special_ids or len(self._tokenizer.encode(marker, add_special_tokens=False)) == 1
 
 
 def _feature_needing_grammar(offer: ToolOffer) -> str | None:

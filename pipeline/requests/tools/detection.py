@@ -13,6 +13,7 @@ from pipeline.requests.tools.events import join_events
 from pipeline.requests.tools.formats import (
     HARMONY,
     HARMONY_CHANNELS,
+    MARKER,
     MISTRAL_THINK_TAGS,
     THINK_TAGS,
     TOOL_CALL_FORMATS,
@@ -90,6 +91,18 @@ class TemplateInspector:
         # A message that the answer continues may have opened the reasoning long before its end.
         prompt = self._tokenizer.decode(request.token_ids, skip_special=False)
         return prompt.rfind(self.reasoning.opening) > prompt.rfind(self.reasoning.closing)
+
+    def may_open_reasoning(self, request: GenerateRequest) -> bool:
+        """Returns whether the model may open reasoning at the start of its answer."""
+        if not self.reasoning or request.continues_text:
+            return False
+        if self.prompt_tail(request).endswith(self.reasoning.closing):  # how a template turns reasoning off
+            return False
+        # A model that reasons has a single token for the marker.
+        marker = MARKER.findall(self.reasoning.opening)[0]
+        if marker in self._tokenizer.special_ids():
+            return True
+        return len(self._tokenizer.encode(marker, add_special_tokens=False)) == 1
 
     def _ends_with_reasoning_opening(self, prompt: str) -> bool:
         return self.reasoning is not None and prompt.rstrip().endswith(self.reasoning.opening)

@@ -147,7 +147,7 @@ def _check_stop_strings(plan: Plan, config: Config) -> None:
 
     The script searches all the text for them, while a run skips the model's reasoning.
     """
-    builder = RequestBuilder(plan.tokenizer_files)
+    builder = RequestBuilder.for_plan(plan)
     if any(builder.request(prompt, plan.generation).stop_rules.new_filter for prompt in plan.prompts):
         cause = "would also match inside the model's reasoning in the exported script"
         raise Refused(config.problem("generation.stop", cause, {"generation.stop": []}, {"serve": "triton"}))

@@ -11,10 +11,9 @@ from pipeline.evaluation.check import Check, CheckPlanContext, CheckRunContext, 
 from pipeline.evaluation.checks.scores.display import score_lines, wrong_row_lines
 from pipeline.evaluation.checks.scores.names import COUNT_SUFFIX, SCORE_PREFIX, is_field_score, is_score
 from pipeline.evaluation.checks.scores.planning import SCORE_NOTHING, SCORERS_KEY, plan_scores, score_conditions
-from pipeline.evaluation.checks.scores.reasoning import ReasoningRemover, is_reasoning_ruled_out
 from pipeline.evaluation.checks.scores.scoring import Scorers, ScoreTotals, load_scorers
 from pipeline.evaluation.metrics import Metric
-from pipeline.models import tokenizer
+from pipeline.requests.builder import RequestBuilder
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE_WEIGHTS
 from pipeline.spec.evaluation import EvaluationPlan
 from pipeline.spec.plan import Plan
@@ -46,11 +45,6 @@ class ScoresCheck(Check):
         if not _has_answers_to_score(planning):
             return evaluation
         scores = plan_scores(planning.config, planning.prompts, planning.findings.notes)
-        if is_reasoning_ruled_out(planning):
-            planning.findings.notes.append(
-                "With a schema, a run answers at once, while a server lets this model reason first and may score "
-                "otherwise. To score what is served, turn reasoning off in prompts.template_args, or verify the server."
-            )
         return self.add_to_plan(evaluation, score_conditions(scores, planning.prompts), scores=scores)
 
     def describe(self, evaluation: EvaluationPlan) -> str:
@@ -102,9 +96,9 @@ def _has_answers_to_score(planning: CheckPlanContext) -> bool:
 def _scored_generations(run: CheckRunContext, scorers: Scorers, totals: ScoreTotals) -> Iterator[Completion]:
     """Yields each row of generations.jsonl with its scores, and adds those to `totals`."""
     plan = run.plan
-    remover = ReasoningRemover(tokenizer.from_files(plan.tokenizer_files), plan.generation, plan.engine.end_token_ids)
+    builder = RequestBuilder.for_plan(plan)
     for prompt, row in zip(plan.prompts, run.folder.generations(), strict=True):
-        answer = remover.content(prompt, row)
+        answer = builder.content(prompt, plan.generation, row)
         scores = scorers.score(answer, prompt.label, prompt.content, row.index)
         totals.add(scores)
         run.report_progress(row.index + 1, len(plan.prompts))

@@ -1,18 +1,13 @@
 """The scorers `exact`, `contains` and `number`, and how each reads a label."""
 
-import re
+import unicodedata
 from collections.abc import Callable
-from decimal import Decimal
+from fractions import Fraction
 from typing import Any, NamedTuple
 
+from pipeline.evaluation.checks.scores.json_data import is_same_data, parse_whole
+from pipeline.evaluation.checks.scores.numerals import final_number, only_number
 from pipeline.store.scored_rows import label_text
-
-_NUMBER = re.compile(
-    r"(?P<sign>(?<![\w)-])[-+\u2212])?"  # a hyphen after a word or a number, as in "3-5", is no sign
-    r"(?:\\?[$€£¥])?"
-    r"(?P<digits>(?:[1-9]\d{0,2}(?:(?:,|\{,\}|[\u00a0\u2009\u202f])\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-    r"(?P<exponent>[eE][-+]?\d{1,4}(?!\w))?"
-)
 
 
 class UnusableLabel(Exception):
@@ -26,45 +21,52 @@ class BuiltinScorer(NamedTuple):
     is_right: Callable[[str, list[Any]], bool]
 
 
-def final_number(text: str) -> Decimal | None:
-    """Returns the last number in a text, exactly, or None if the text has no number."""
-    last = None
-    for match in _NUMBER.finditer(text):
-        last = match
-    return _to_decimal(last) if last else None
+def _normalize(text: str) -> str:
+    """Returns the text without the white space at its ends, and with one spelling of each accent and line end."""
+    return unicodedata.normalize("NFC", text).replace("\r\n", "\n").strip()
 
 
-def _to_decimal(match: re.Match[str]) -> Decimal:
-    """Returns the value of a match of _NUMBER."""
-    sign = "" if match["sign"] in (None, "+") else "-"
-    digits = re.sub(r"[^\d.]", "", match["digits"])
-    return Decimal(sign + digits + (match["exponent"] or ""))
-
-
-def _right_texts(expected: Any) -> list[str]:
-    """Returns each right answer as text, without the white space at its ends."""
+def _right_answers(expected: Any) -> list[Any]:
+    """Returns each right answer. One that is text is normalized."""
     answers = expected if isinstance(expected, list) else [expected]
     if not answers:
         raise UnusableLabel("is an empty list")
-    texts = [label_text(answer).strip() for answer in answers]
-    if None in answers or "" in texts:
+    answers = [_normalize(answer) if isinstance(answer, str) else answer for answer in answers]
+    if None in answers or "" in answers:
         raise UnusableLabel("lists an empty answer")
+    return answers
+
+
+def _right_texts(expected: Any) -> list[str]:
+    """Returns each right answer as text. 42.0, which is how pandas may save 42, is "42"."""
+    texts = []
+    for answer in _right_answers(expected):
+        text = label_text(answer)
+        texts.append(text.removesuffix(".0") if isinstance(answer, float) else text)
     return texts
 
 
-def _right_numbers(expected: Any) -> list[Decimal]:
+def _right_numbers(expected: Any) -> list[Fraction]:
     """Returns each right answer as a number."""
     numbers = []
     for text in _right_texts(expected):
-        match = _NUMBER.fullmatch(text.removesuffix("%"))
-        if not match:
-            raise UnusableLabel("is not a number such as -1,234.5")
-        numbers.append(_to_decimal(match))
+        number = only_number(text.removesuffix("%").rstrip())
+        if number is None:
+            raise UnusableLabel("is not a number such as -1,234.5 or 3/4")
+        numbers.append(number)
     return numbers
 
 
+def _is_exact(answer: str, right_answers: list[Any]) -> bool:
+    """Returns whether the answer is a right one. A label that is not text has no spelling, so is compared as data."""
+    if _normalize(answer) in right_answers:
+        return True
+    values = [value for value in right_answers if not isinstance(value, str)]
+    return any(is_same_data(parse_whole(answer), value) for value in values)
+
+
 TEXT_SCORERS = {
-    "exact": BuiltinScorer(_right_texts, lambda answer, texts: answer.strip() in texts),
-    "contains": BuiltinScorer(_right_texts, lambda answer, texts: any(text in answer for text in texts)),
+    "exact": BuiltinScorer(_right_answers, _is_exact),
+    "contains": BuiltinScorer(_right_texts, lambda answer, texts: any(text in _normalize(answer) for text in texts)),
     "number": BuiltinScorer(_right_numbers, lambda answer, numbers: final_number(answer) in numbers),
 }

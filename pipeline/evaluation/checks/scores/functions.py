@@ -18,11 +18,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pipeline.errors import Failed, did_you_mean
+from pipeline.redaction import PRIVATE_DETAIL
+from pipeline.spec.evaluation import row_name
 from pipeline.spec.work import Chat, Label
 from pipeline.store.digests import digest_of
 from pipeline.store.files import absolute
 from pipeline.text import first_line, short_path
 
+_STDOUT_FD = 1
+_STDERR_FD = 2
 _ROW = "row"  # the name of a scorer's optional parameter
 _SIGNATURES = "(answer, expected) or (answer, expected, row)"
 
@@ -119,21 +123,23 @@ class UserScorer:
         except ValueError:  # some functions that are written in C have no signature
             self._takes_row = False
 
-    def score(self, answer: str, label: Label, prompt: str | Chat, row_name: str) -> float:
+    def score(self, answer: str, label: Label, prompt: str | Chat, index: int) -> float:
         """Returns the answer's score. Raises Failed, naming the row, unless the function returns a finite number."""
         label = deepcopy(label)  # the function may change what it is given
         keywords = {_ROW: _as_row(label, prompt)} if self._takes_row else {}
         try:
-            with redirect_stdout(sys.stderr):  # standard output may be JSON
+            with _printing_to_stderr():
                 result = self._function(answer, label.expected, **keywords)
             is_number = isinstance(result, Real | Decimal | np.bool_)
             if is_number and math.isfinite(result):
                 return float(result)
         except (Exception, SystemExit) as error:
-            raise Failed(f"The scorer {self._name} failed on {row_name}: {_describe(error, self._name)}") from error
+            cause = f"The scorer {self._name} raised {type(error).__name__} on {row_name(index, None)}."
+            raise _failure(cause, f"{row_name(index, label.id)}: {_describe(error, self._name)}") from error
 
         returned = str(result) if is_number or result is None else f"a {type(result).__name__}"
-        raise Failed(f"The scorer {self._name} returned {returned} for {row_name}. Return a bool or a finite number.")
+        cause = f"The scorer {self._name} returned {returned} for {row_name(index, None)}."
+        raise _failure(f"{cause} Return a bool or a finite number.", row_name(index, label.id))
 
 
 @contextmanager
@@ -163,16 +169,31 @@ def loaded_scorers(names: Sequence[ScorerName]) -> Iterator[list[UserScorer]]:
         _forget_local_modules(set(sys.modules) - earlier_modules, folders)
 
 
+@contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """Sends what a scorer or its subprocess prints to standard error, since standard output may be JSON."""
+    sys.stdout.flush()
+    original = os.dup(_STDOUT_FD)
+    os.dup2(_STDERR_FD, _STDOUT_FD)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(original, _STDOUT_FD)
+        os.close(original)
+
+
 def _run_file(name: ScorerName) -> ModuleType:
     """Returns the module that running a scorer's file makes. Raises Failed if the file raises."""
     module = ModuleType(f"scorer_{digest_of(str(name.file))}")  # the file's own name may be that of a library
     module.__file__ = str(name.file)
     sys.modules[module.__name__] = module  # dataclasses look their module up there
     try:
-        with redirect_stdout(sys.stderr):
+        with _printing_to_stderr():
             exec(compile(name.file.read_bytes(), name.file, "exec"), module.__dict__)
     except (Exception, SystemExit) as error:
-        raise Failed(f"The scorer {name} cannot be loaded: {_describe(error, name)}") from error
+        cause = f"The scorer {name} raised {type(error).__name__} while its file was loaded."
+        raise _failure(cause, _describe(error, name)) from error
     return module
 
 
@@ -190,6 +211,11 @@ def _as_row(label: Label, prompt: str | Chat) -> dict[str, Any]:
     """Returns a scorer's `row`: the columns of the prompt file, with `prompt`, `id` and `expected` by those names."""
     content = prompt if isinstance(prompt, str) else [message.as_dict() for message in prompt]
     return label.columns | {"prompt": content, "id": label.id, "expected": label.expected}
+
+
+def _failure(cause: str, detail: str) -> Failed:
+    """Returns the error for a scorer. `detail` may quote the user's data, so it is marked as private."""
+    return Failed(f"{cause}\n{PRIVATE_DETAIL} {detail}")
 
 
 def _describe(error: BaseException, name: ScorerName) -> str:

@@ -20,6 +20,7 @@ from pipeline.evaluation.checks.scores.scoring import scorer_sources, user_score
 from pipeline.spec.evaluation import ScoresPlan, row_name
 from pipeline.spec.work import Prompt
 from pipeline.store.digests import digest_of
+from pipeline.store.scored_rows import label_text
 from pipeline.text import join_first, pluralize
 
 SCORERS_KEY = "evaluate.scorers"
@@ -32,7 +33,7 @@ def plan_scores(config: Config, prompts: Sequence[Prompt], notes: list[str]) -> 
     """Returns the plan for scoring labelled prompts, and adds to `notes`. Raises Refused for a bad scorer or label."""
     scorers = config.settings.evaluate.scorers
     labels = [prompt.label.expected for prompt in prompts]
-    problems = [*_scorer_problems(config), *_label_problems(scorers, prompts)]
+    problems = [*_scorer_problems(config), *_label_problems(scorers, prompts), *_answered_problems(prompts)]
     if problems:
         raise Refused(*problems)
 
@@ -140,6 +141,20 @@ def _label_problems(scorers: Sequence[str], prompts: Sequence[Prompt]) -> Iterat
         yield Problem(cause, [fix], "Correct the label", value=len(rows), subject=f"The scorer {scorer}")
 
 
+def _answered_problems(prompts: Sequence[Prompt]) -> Iterator[Problem]:
+    """Yields a problem for the chats that end with their right answer, as the rows of a training file do."""
+    answered = []
+    for index, prompt in enumerate(prompts):
+        if isinstance(prompt.content, str):
+            continue
+        last = prompt.content[-1]
+        if last.role == "assistant" and last.content.strip() == label_text(prompt.label.expected).strip():
+            answered.append(row_name(index, prompt.label.id))
+    if answered:
+        cause = f"The right answer is already the last message of {join_first(answered)}, so the model would see it"
+        yield Problem(cause, [SCORE_NOTHING], "Remove that message", value=len(answered))
+
+
 def _read_label(scorer: str, expected: Any) -> None:
     """Raises UnusableLabel if a built-in scorer cannot score by this label."""
     if scorer == JSON_SCORER:
@@ -157,8 +172,8 @@ def _label_notes(scorers: Sequence[str], labels: Sequence[Any], *, lists_are_ans
     if not {"exact", "contains"}.intersection(scorers):
         return
 
-    written_as_json = [parse_json(label) for label in labels if isinstance(label, str) and label.startswith(("{", "["))]
-    if any(isinstance(label, dict) for label in (*labels, *written_as_json)):
-        yield f"Labels that are JSON objects are compared as text. To compare them as data, try {SCORERS_KEY}=json."
-    elif any(isinstance(label, list) for label in written_as_json):
+    texts = [label.strip() for label in labels if isinstance(label, str)]
+    if any(text.startswith("{") and isinstance(parse_json(text), dict) for text in texts):
+        yield f"Labels that are JSON text are compared as text. To compare them as data, try {SCORERS_KEY}=json."
+    elif any(text.startswith("[") and text.endswith("]") for text in texts):  # pandas writes a list as Python does
         yield "A label that is text is one answer, even if it looks like a list. For several, use a list in JSON Lines."

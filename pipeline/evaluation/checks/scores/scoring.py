@@ -13,7 +13,7 @@ from pipeline.evaluation.checks.scores.functions import ScorerName, UserScorer, 
 from pipeline.evaluation.checks.scores.json_scorer import JSON_SCORER, json_scores, right_values
 from pipeline.evaluation.checks.scores.names import COUNT_SUFFIX, HIGH_SUFFIX, LOW_SUFFIX
 from pipeline.evaluation.checks.tasks.sources import script_conditions
-from pipeline.spec.evaluation import ScoresPlan, row_name
+from pipeline.spec.evaluation import ScoresPlan
 from pipeline.spec.work import Chat, Label
 
 _Z = 1.959964  # the normal quantile of a 95% interval
@@ -43,7 +43,7 @@ class Scorers:
                 read_label, is_right = TEXT_SCORERS[scorer]
                 scores[metric] = float(is_right(answer, read_label(label.expected)))
             else:
-                scores[metric] = self._user_scorers[scorer].score(answer, label, prompt, row_name(index, label.id))
+                scores[metric] = self._user_scorers[scorer].score(answer, label, prompt, index)
         return scores
 
 

@@ -253,7 +253,7 @@ def _time_prompts(run: CheckRunContext) -> list[Timings]:
     """
     plan = run.plan
     evaluation = plan.evaluation
-    builder = RequestBuilder(plan.tokenizer_files)
+    builder = RequestBuilder.for_plan(plan)
     requests = [
         replace(builder.request(prompt, plan.generation), reuse_prefix=evaluation.prefix_reuse)
         for prompt in plan.prompts
