@@ -93,10 +93,22 @@ class ServeTarget:
             )
         if evaluated:
             check_same_answers(self.config, plan.engine, evaluated.engine)
+            self._check_reasoning_is_served(plan, evaluated)
 
         request = self.run.read_request() if self.run else None
         length_notes = fixed_length_notes(plan, self.config, self.command, self.run_label, request)
         return replace(plan, notes=(*self.notes, *plan.notes, *length_notes, *unused_callback_notes(self.config.job)))
+
+    def _check_reasoning_is_served(self, plan: Plan, evaluated: Plan) -> None:
+        """Raises Refused if the run let the model reason before its JSON, and the server is Triton, which does not."""
+        if (
+            evaluated.reasons_before_schema
+            and plan.generation.json_schema
+            and self.config.settings.serve.name == "triton"
+        ):
+            cause = f"applies a schema from the first token, and the run {self.run_name} let the model reason first"
+            advice = "Run again with reasoning off, as with prompts.template_args.enable_thinking=false"
+            raise Refused(self.config.problem("serve.name", cause, {"serve": "openai"}, advice=advice))
 
     def config_to_export(self, plan: Plan) -> Config:
         """Returns the config whose stated settings an export keeps. The rest are resolved again where it starts.

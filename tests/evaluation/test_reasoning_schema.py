@@ -11,6 +11,7 @@ from pipeline.requests.builder import RequestBuilder
 from pipeline.spec.work import Generation, Prompt
 from pipeline.stages.runner import make_completion
 from tests import tiny
+from tests.problems import find_problem
 from tests.requests.test_tools import HI, REASONING, SPELLINGS, files_of, said, turn, validator_of, written
 from tests.servers import serving
 
@@ -33,7 +34,7 @@ def make_reasoning(model):
     return [f"generation.logit_bias.{closing}=2", "generation.presence_penalty=2"]
 
 
-def test_a_run_and_an_engine_give_the_tokens_of_the_server(cli, own_llama):
+def test_a_run_and_an_engine_give_the_tokens_of_the_server(cli, refused, own_llama):
     settings = [own_llama.override, *SETTINGS, *make_reasoning(own_llama), "evaluate.speed=false"]
     outcome = cli(*settings)
     rows = outcome.rows
@@ -51,6 +52,8 @@ def test_a_run_and_an_engine_give_the_tokens_of_the_server(cli, own_llama):
             assert choice["message"]["content"] == row["text"]
             assert choice["message"].get("reasoning_content") == row.get("reasoning")
         cli("verify", run, server.where["url"])
+
+    assert find_problem(refused("export", run, "serve=triton"), key="serve.name").fixes == [{"serve": "openai"}]
 
     with pipeline.load(settings) as engine:
         answers = engine.generate(list("ABC"))

@@ -68,7 +68,9 @@ def test_a_misspelt_flag_is_found_in_the_plan(llama):
 @pytest.mark.vllm
 def test_an_installed_vllm_refuses_a_flag_that_it_lacks(real_vllm, llama):
     words = [llama.override, "backend=vllm", f"backend.command={real_vllm}", "backend.options.turbo=true"]
-    assert find_problem(problems_of(pipeline.plan, words), key="backend.options").fixes == [{"backend.options.turbo": None}]
+    assert find_problem(problems_of(pipeline.plan, words), key="backend.options").fixes == [
+        {"backend.options.turbo": None}
+    ]
 
 
 def test_a_model_that_does_not_generate_is_refused(planned):
