@@ -14,6 +14,7 @@ import psutil
 import pipeline
 from benchmarks.interfaces.cases import CASES, Case
 from benchmarks.interfaces.fixtures import Fixtures
+from pipeline.api.sweep_plan import plan_sweep
 
 GROWTH = 100
 ENOUGH_SECONDS = 0.2  # a quicker call is repeated, since the kernel counts CPU time in hundredths of a second
@@ -115,6 +116,7 @@ def main() -> None:
         os.chdir(folder)  # so that `outputs` is made there
         fixtures = Fixtures(Path(folder), running)
         fixtures.run_of_model(1)  # compiles the kernels, builds the engine, and imports what the Python calls need
+        plan_sweep(fixtures.grid(1))  # the same for the backend of the sweeps
 
         print_row(HEADINGS)
         print("|---|---|--:|--:|--:|--:|")

@@ -58,8 +58,8 @@ class Fixtures:
     def grid(self, num_points: int) -> list[str]:
         """Returns the settings of a sweep in which each point is another engine, with a new output folder."""
         batch_sizes = f"limits.max_batch_size=range(1,{num_points + 1})"
-        shared = [word for word in self.settings() if not word.startswith("limits.")]
-        return [*shared, batch_sizes, f"output_dir={self.inputs.new_path()}"]
+        backend = "backend=onnxruntime"  # numba's engine is the same for any limits
+        return [f"model={self._model}", backend, batch_sizes, f"output_dir={self.inputs.new_path()}"]
 
     @cached_property
     def engine(self) -> Engine:
