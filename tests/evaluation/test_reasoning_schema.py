@@ -53,7 +53,7 @@ def test_a_run_and_an_engine_give_the_tokens_of_the_server(cli, refused, own_lla
             assert choice["message"].get("reasoning_content") == row.get("reasoning")
         cli("verify", run, server.where["url"])
 
-    assert find_problem(refused("export", run, "serve=triton"), key="serve.name").fixes == [{"serve": "openai"}]
+    assert find_problem(refused("export", run, "serve=triton"), key="serve.name").fixes == ({"serve": "openai"},)
 
     with pipeline.load(settings) as engine:
         answers = engine.generate(list("ABC"))
