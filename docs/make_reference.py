@@ -30,7 +30,7 @@ GUIDES = {
     "dtype": "[Dtype](configuration.md#dtype) and [Quantization](quantization.md)",
     "limits": "[Limits](configuration.md#limits)",
     "speculate": "[Speculative decoding](generation.md#speculative-decoding)",
-    "backend": "[Backends](backends.md) and [TensorRT-LLM](tensorrt-llm.md)",
+    "backend": "[Backends](backends.md), [vLLM](vllm.md) and [TensorRT-LLM](tensorrt-llm.md)",
     "hardware": "[Hardware](backends.md#hardware)",
     "launch": "[Launching](launching.md)",
     "evaluate": "[Evaluation](evaluation.md)",

@@ -68,11 +68,11 @@ _PIPELINE_COMMANDS = {
         "stages:stage_command",
         "[OVERRIDE...]",
         "convert, then build an engine",
-        "Converts the model unless that is cached, then builds an engine for the chosen backend, dtype and limits. "
-        "The engine is cached, and later commands reuse it.",
+        "Converts the model unless that is cached, then builds an engine for the chosen backend and dtype. The "
+        "engine is cached, and later commands reuse it. Only onnxruntime, tensorrt and trtllm build limits into it.",
         (
             Example("Build with 8-bit weights", "pipeline build dtype=int8"),
-            Example("Set the engine's limits", "pipeline build limits.max_batch_size=4 limits.max_seq_len=512"),
+            Example("Build limits into an engine", "pipeline build backend=onnxruntime limits.max_seq_len=512"),
         ),
         _SETTINGS_FLAGS,
     ),
@@ -94,8 +94,8 @@ _PIPELINE_COMMANDS = {
         "[OVERRIDE...]",
         "run, then check accuracy and speed (the default command)",
         "Runs all four stages: convert, build, run and evaluate. By default it checks the engine's agreement with "
-        "transformers and measures its speed. It exits with 3 if a threshold is missed. `pipeline` with no command "
-        "does the same.",
+        "transformers, scores the answers if the prompt file has an `expected` column, and measures speed. It exits "
+        "with 3 if a threshold is missed. `pipeline` with no command does the same.",
         (
             Example("Check what 8-bit weights cost in accuracy", "pipeline evaluate dtype=int8"),
             Example("Measure speed under load", "pipeline evaluate evaluate=speed evaluate.concurrency=4"),
@@ -112,7 +112,7 @@ _DEPLOYMENT_COMMANDS = {
     "serve": Subcommand(
         "serving:serve_command",
         "[RUN|SWEEP] [OVERRIDE...]",
-        "serve an engine through an OpenAI-style API, or Triton",
+        "serve an engine through an OpenAI-style API (ours or vLLM's), or Triton",
         "Serves the engine of a run, of a sweep's best point, or of the settings alone. It refuses a run that did "
         "not pass its checks. It listens on 127.0.0.1:8000; an address other than loopback needs a key in "
         "PIPELINE_API_KEY.",
@@ -139,8 +139,8 @@ _DEPLOYMENT_COMMANDS = {
         "RUN|SWEEP URL [OVERRIDE...]",
         "check that an endpoint answers as a run did",
         "Sends a run's prompts to an OpenAI-style endpoint, such as `pipeline serve` or vLLM, and compares the "
-        "answers with the run's. If they differ, it names the likely cause and exits with 3. It reads the endpoint's "
-        "key from PIPELINE_API_KEY.",
+        "answers and any scores with the run's. If they differ, it names the likely cause and exits with 3. It reads "
+        "the endpoint's key from PIPELINE_API_KEY.",
         (
             Example("Check a deployment", "pipeline verify outputs/latest http://127.0.0.1:8000/v1"),
             Example("Time it too", "pipeline verify outputs/latest http://127.0.0.1:8000/v1 evaluate.concurrency=2"),

@@ -24,6 +24,7 @@ Exit codes: 0 done, 1 a stage failed, 2 refused, 3 below a threshold or not veri
 _COMMON_KEYS = (
     ("model=org/name, model=./folder", "any supported model, from the hub or from disk"),
     ("prompts.text=, prompts.file=", "the prompts to answer"),
+    ("evaluate.scorers=contains", "how answers are scored against the prompt file's `expected` column"),
     ("name=, tags.KEY=", "what `pipeline runs` finds the run by"),
     ("select.max.ttft_p90_ms=200", "a bound on a sweep's best; also select.min, select.objective"),
 )

@@ -41,7 +41,7 @@ class ModelSettings(Frozen, frozen=True):
     tokenizer: Name | None = None  # Another hub id or folder to take the tokenizer from.
     adapter: Name | None = None  # A LoRA adapter to merge while converting.
     weights: Literal["pretrained", "random"] = "pretrained"  # `random` is for measuring speed and memory.
-    trust_remote_code: bool = False  # Lets a tokenizer run its own Python code. Model code is never run.
+    trust_remote_code: bool = False  # Runs a tokenizer's own code; on `vllm` and `trtllm_torch`, a model's too.
     variant: Name = "auto"  # The version of Baichuan or ChatGLM, which their `config.json` does not name.
     shape: dict[str, Any] | None = None  # The fields of `config.json`, used if that file cannot be read.
 
@@ -84,7 +84,7 @@ class DtypeSettings(Frozen, frozen=True):
     weights: Auto | Literal["int8", "int4", "fp8"] = "auto"  # Quantizes the weights; `auto` leaves them as they are.
     group_size: Auto | Literal[16, 32, 64, 128, 256] = "auto"  # How many quantized weights share a scale.
     method: Literal["search", "round"] = "search"  # For int4: `search` tunes each group's scale; `round` does not.
-    kv_cache: KvCache = "auto"  # `fp8` halves the KV cache of the TensorRT-LLM backends.
+    kv_cache: KvCache = "auto"  # `fp8` halves the KV cache of `vllm`, `trtllm` and `trtllm_torch`.
 
 
 _PoolTokens = Annotated[int, Meta(ge=1, le=2**31 - 64)]  # slots in a pool are numbered in 32 bits
@@ -136,7 +136,7 @@ class HardwareSettings(Frozen, frozen=True):
     link_gb_s: Rate = 32.0  # The interconnect's bandwidth for one GPU, in one direction.
     nvlink_gpus: Positive | None = None  # The number of GPUs that NVLink joins across hosts, as in an NVL72 rack.
     network_gb_s: Rate = 3.0  # One GPU's bandwidth to other hosts, in one direction.
-    price_per_hour: Amount | dict[str, Amount] | None = None  # One GPU's price, or each one's: `{l4:0.7,h100:3}`.
+    price_per_hour: Amount | dict[str, Amount] | None = None  # A GPU's price, or a mapping: `{l4:0.7,h100:3}`.
 
 
 class LaunchSettings(Frozen, frozen=True):

@@ -21,7 +21,7 @@ ONE_HOST = Network(math.inf, math.inf)
 
 
 class Links(NamedTuple):
-    """All that joins a deployment's GPUs."""
+    """The links between a deployment's GPUs."""
 
     rate: float  # the bytes a second that a collective reaches within a host
     network: Network

@@ -155,12 +155,12 @@ def _convert_and_build(
         return StagePlan("skip", reason), StagePlan("skip", reason, given.key, str(given.path))
 
     if engine.folder:
-        skipped = StagePlan("skip", "it is not needed: the build reads the published folder")
+        skipped = StagePlan("skip", "not needed, since the build reads the published folder")
         return skipped, _reuse_or_build(CacheEntry(cache_dir, "engine", engine.artifact))
 
     builder = get_backend(engine.backend).builder
     if not builder:
-        skipped = StagePlan("skip", f"it is not needed: {engine.backend} reads the published folder")
+        skipped = StagePlan("skip", f"not needed, since {engine.backend} reads the published folder")
         return skipped, skipped
 
     checkpoint = CacheEntry(cache_dir, "checkpoint", engine.checkpoint)

@@ -77,7 +77,7 @@ class Runtime(Protocol):
         """Returns the most bytes that this rank has held on its GPU, or None if it has no GPU."""
 
     def reported_kv_cache_tokens(self) -> int | None:
-        """On rank 0: returns the tokens that a replica's KV cache holds, if the engine sized that itself and says."""
+        """Returns, on rank 0, the tokens that a replica's KV cache holds, if the engine sizes and reports it."""
 
 
 class LoadContext(NamedTuple):

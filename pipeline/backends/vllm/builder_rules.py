@@ -74,7 +74,7 @@ def check_build(config: Config, model: Model, engine: EngineSpec, findings: Find
         elif shapes:
             check_tensors(shapes, engine)
         elif model.weights == RANDOM_WEIGHTS:
-            cause = f"cannot be written: without its weights' files, nothing shows which layers {model.outlined} has"
+            cause = f"cannot be written: the layers of {model.outlined} are not known without its weight files"
             raise Refused(config.problem("dtype.weights", cause, _UNQUANTIZED))
 
 
@@ -122,7 +122,7 @@ def check_tensors(shapes: Mapping[str, Shape], engine: EngineSpec) -> None:
     matrices = _quantized_matrices(shapes)
     unknown = [name for name in matrices if not is_usual_projection(name.removesuffix(".weight"))]
     if unknown or not matrices:
-        cause = f"cannot be written: nothing here knows what kind of layer holds {join_first(unknown or list(shapes))}"
+        cause = f"cannot be written: the kind of layer is not known for {join_first(unknown or list(shapes))}"
         raise Refused(Problem(cause, [_UNQUANTIZED], _ELSEWHERE, key="dtype.weights", value=engine.precision))
     _check_groups(engine, [shape[1] for shape in matrices.values()])
 

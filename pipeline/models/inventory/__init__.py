@@ -132,7 +132,7 @@ class Inventory:
 
     def _as_guess(self, sizes: ModelSizes, reason: str) -> ModelSizes:
         """Returns the sizes marked as a guess, and adds the note that says why."""
-        self.notes.append(f"The model's sizes are a guess from its config, and refuse nothing: {reason}.")
+        self.notes.append(f"The model's sizes are a guess from its config, so memory is not enforced: {reason}.")
         return replace(sizes, is_guess=True)
 
 
