@@ -31,6 +31,7 @@ FORECAST_COLUMNS = {
     PRICE: ("~price", "a million"),
 }
 _ALL_HEADINGS = FORECAST_COLUMNS | {THROUGHPUT_PER_DEVICE: ("~a GPU", "tokens/s")}
+_SAME_STRAIN = 0.1  # a forecast cannot tell apart shares of capacity that are closer than this
 
 
 def format_layout(plan: Plan) -> str:
@@ -76,20 +77,23 @@ class ForecastComparison(RunComparison):
 
     @cached_property
     def choice(self) -> RunChoice | None:
-        """Returns the ranking of the plans. Of those that tie, the one with the most headroom is best."""
+        """Returns the ranking of the plans. A tie goes to the fastest of those that have about the most headroom."""
         choice = choose_best(self.rows, self.select, is_measured=False)
         if not (choice and choice.best):
             return choice
-        best, *ties = sorted([choice.best, *choice.ties], key=lambda row: self._strain(row, choice.bounds))
-        return replace(choice, best=best, ties=ties)
+        tied = [choice.best, *choice.ties]
+        strains = {row.number: self._strain(row, choice.bounds) for row in tied}
+        with_headroom = [row for row in tied if strains[row.number] <= min(strains.values()) + _SAME_STRAIN]
+        best = min(with_headroom, key=lambda row: row.metrics["tpot_ms"])
+        return replace(choice, best=best, ties=[row for row in tied if row is not best])
 
-    def _strain(self, row: RunRow, bounds: Sequence[Bound]) -> tuple[float, float]:
-        """Returns the largest share that a plan uses of its capacity or of a latency bound, then its time per token."""
+    def _strain(self, row: RunRow, bounds: Sequence[Bound]) -> float:
+        """Returns the largest share that a plan uses of its capacity or of a latency bound."""
         forecast = self.plans[row.number].forecast
         shares = [row.metrics[bound.metric] / bound.limit for bound in bounds if bound.is_on_latency]
         if forecast and forecast.capacity_used:
             shares.append(forecast.capacity_used)
-        return max(shares, default=0), row.metrics["tpot_ms"]
+        return max(shares, default=0)
 
     @cached_property
     def headline(self) -> str:

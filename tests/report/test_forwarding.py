@@ -153,6 +153,13 @@ def test_a_tasks_score_has_its_count_and_interval(point):
 
 
 @pytest.mark.long
+def test_a_tie_with_about_the_same_headroom_goes_to_the_faster_plan(cli):
+    load = ("evaluate.input_len=1000", "evaluate.output_len=250", "evaluate.arrival_rate=2")
+    model = ("model=llama3_70b", "model.weights=random", "backend=torch", "hardware=h100", "parallel=auto")
+    assert "with fp8" in cli("plan", "-m", *model, "dtype=int4,fp8", "hardware.price_per_hour=3", *load).out
+
+
+@pytest.mark.long
 def test_prices_are_one_mapping_and_a_tie_goes_to_the_most_headroom(cli):
     printed, folder = forecasts(cli, "hardware=l40s,h100,t4", "parallel=tp2", "dtype=fp8", PRICES + "={l40s:3,H100:3}")
     assert printed.startswith("By forecast, the cheapest that qualifies is 2 H100s, at 6 an hour\n")
