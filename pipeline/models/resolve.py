@@ -42,6 +42,10 @@ from pipeline.text import first_line, join_first
 _MAX_HALF_BYTES_PER_WEIGHT = 2.01  # norms and biases may be float32
 
 
+class Unsizable(Refused):
+    """No family describes the model, and its config lacks a field that any other backend needs, or has a bad one."""
+
+
 @dataclass(frozen=True)
 class Model:
     """A model as the planner knows it: its source, architecture, quantization and tokenizer."""
@@ -280,7 +284,7 @@ def _describe(fields: Fields, variant: str, inventory: Inventory | None) -> tupl
         spec = inventory.describe()
     except Refused as error:
         advice = "A backend that reads the folder itself needs that field, to estimate the model's size"
-        raise Refused(*unconvertible.details, error.details[0]._replace(advice=advice)) from None
+        raise Unsizable(*unconvertible.details, error.details[0]._replace(advice=advice)) from None
 
     fields.notes.clear()
     if unconvertible.field:

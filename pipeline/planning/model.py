@@ -11,7 +11,7 @@ from pipeline.config import Config
 from pipeline.config.schema import ModelSettings
 from pipeline.errors import Refused, cite, join_sentences
 from pipeline.models.fields import Unconvertible
-from pipeline.models.resolve import Model, resolve_model
+from pipeline.models.resolve import Model, Unsizable, resolve_model
 from pipeline.planning.given_engine import GivenEngine, open_engine
 from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE_WEIGHTS, EngineSpec, Source
 from pipeline.spec.plan import Findings
@@ -110,6 +110,8 @@ def _resolve_published_model(config: Config, findings: Findings) -> ResolvedMode
     try:
         return ResolvedModel(resolve_model_cached(config, config.settings.model, findings, converted=converted))
     except Unconvertible as refusal:
+        if backend_name == "auto" and not refusal.field:
+            _check_is_sizable(config)
         names = _backends_that_load_unconverted(config)
         if not names:
             raise
@@ -127,6 +129,16 @@ def _is_beyond_our_decoder(config: Config) -> bool:
         # A field that our decoder does not apply is not left to another backend unasked: that one may ignore it.
         return isinstance(refusal, Unconvertible) and not refusal.field
     return False
+
+
+def _check_is_sizable(config: Config) -> None:
+    """Raises Unsizable, which names the field, if a fault in the config keeps the model from every backend."""
+    try:
+        resolve_model_cached(config, config.settings.model, Findings(), converted=False)
+    except Unsizable:
+        raise
+    except Refused:
+        return
 
 
 def _resolve_for_fallback(config: Config, findings: Findings) -> ResolvedModel | None:

@@ -8,6 +8,7 @@ import pytest
 import pipeline
 from pipeline.backends.vllm.arguments import engine_flags
 from pipeline.backends.vllm.reserved_flags import reserved_flag
+from pipeline.errors import Refused
 from tests.problems import find_problem, only_problem, problems_of
 
 pytestmark = pytest.mark.long
@@ -210,6 +211,12 @@ def test_a_model_that_auto_gives_to_vllm_has_each_finding_once(monkeypatch):
     assert "convert" in [each.stage for each in plan.obstacles]
     for findings in (plan.notes, plan.obstacles):
         assert len(set(findings)) == len(findings)
+
+
+def test_auto_names_the_bad_field_of_a_model_that_no_family_has(planned):
+    with pytest.raises(Refused) as refusal:
+        planned("backend=auto hardware=h100", **DELTA_NET, num_hidden_layers="four")
+    assert any("num_hidden_layers" in problem.sentence() for problem in refusal.value.details)
 
 
 def test_the_token_budget_is_raised_to_the_batch(planned):
