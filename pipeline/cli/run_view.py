@@ -45,14 +45,21 @@ class StageDisplay(Observer):
         self._stage = ""
         self._activity = ""
         self._last_line_time = 0.0
+        self._needs_heading = False
 
     def planned(self, plan: Plan) -> None:
-        """Prints the plan, and the heading for the stages."""
+        """Prints the plan. The heading for the stages waits for the first of them, since an export may have none."""
         show_plan(self.terminal, plan)
-        self.terminal.print()
-        self.terminal.heading("Stages")
+        self._needs_heading = True
+
+    def _print_heading_once(self) -> None:
+        if self._needs_heading:
+            self._needs_heading = False
+            self.terminal.print()
+            self.terminal.heading("Stages")
 
     def queued(self, news: str) -> None:
+        self._print_heading_once()
         self.terminal.field("slurm", news)
 
     def lost(self, failure: Failed) -> None:
@@ -60,6 +67,7 @@ class StageDisplay(Observer):
 
     def started(self, stage: Stage) -> None:
         """Starts a progress bar for the stage."""
+        self._print_heading_once()
         self._stage = stage
         self._bar = Progress(
             TextColumn(f"  {stage:9}", style="dim"),
@@ -92,6 +100,7 @@ class StageDisplay(Observer):
     def finished(self, stage: Stage, result: StageResult) -> None:
         """Replaces the bar by the stage's outcome."""
         self.close()
+        self._print_heading_once()
         if result.status == "done":
             text = f"done in {result.seconds:.1f} s"
         elif result.status == "failed":

@@ -16,7 +16,7 @@ def test_a_schema_holds_from_the_first_token_in_a_run_and_when_served(cli, own_l
     assert outcome.result["metrics"]["score.exact"] == 1
     assert not any("reasoning" in row for row in outcome.rows)
 
-    cli("export", "outputs/latest", "serve.export_dir=made")
+    assert "Stages\n\n" not in cli("export", "outputs/latest", "serve.export_dir=made").out  # nothing is built
     exported = "".join(file.read_text() for file in Path("made").glob("*.yaml"))
     assert "max-model-len" in exported
     assert "reasoning-parser" not in exported
