@@ -96,7 +96,7 @@ def test_in_int4_a_wrong_shard_is_told_from_the_loss_of_rounding(cli, llama):
     outcome = cli(*asked, code=3)
     assert [check["metric"] for check in outcome.result["checks"] if not check["passed"]] == ["rounded_kl"]
     assert "rounded_kl" not in cli(*asked, "evaluate.max_rounded_kl=null").result["metrics"]
-    assert "has no effect without int8 or int4" in cli("plan", llama.override, "evaluate.max_rounded_kl=1").out
+    assert "has no effect unless the build" in cli("plan", llama.override, "evaluate.max_rounded_kl=1").out
 
 
 @pytest.mark.parametrize("decoding", ["generation.temperature=1", "generation.num_beams=2"])
