@@ -5,8 +5,10 @@ import os
 import re
 import time
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import NamedTuple
+
+HIDDEN_FOLDER = "/not-exported"  # stands for a folder of this machine, in what leaves the machine
 
 KIB = 2**10
 MIB = 2**20
@@ -86,6 +88,15 @@ def short_path(path: str | Path) -> str:
     if Path(path).is_relative_to(cwd) and not is_root:
         return str(Path(path).relative_to(cwd))
     return str(path)
+
+
+def hide_local_path(name: str) -> str:
+    """Returns an absolute path as `/not-exported/NAME`, and a hub id or a relative path unchanged.
+
+    The path stays absolute, or it would be taken for a hub id.
+    """
+    path = PurePath(name)
+    return f"{HIDDEN_FOLDER}/{path.name}" if path.is_absolute() else name
 
 
 def first_line(error: BaseException) -> str:

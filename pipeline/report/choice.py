@@ -20,7 +20,14 @@ from pipeline.evaluation.metrics import (
 )
 from pipeline.planning.bounds import Bound, bounds_of
 from pipeline.report.rows import RunRow
-from pipeline.report.scores import ScoreGap, comparable_groups, gaps_to_most_accurate, score_gap, score_names
+from pipeline.report.scores import (
+    MAX_LOSS_BY_CHANCE,
+    ScoreGap,
+    comparable_groups,
+    gaps_to_most_accurate,
+    score_gap,
+    score_names,
+)
 from pipeline.spec.plan import Plan
 from pipeline.text import common_prefix_len, join_first
 
@@ -213,7 +220,7 @@ def _is_within_noise(metric: str, first: RunRow, second: RunRow) -> bool:
     """Returns whether two runs' figures differ by no more than their measured spreads, or their rows, allow."""
     gap = score_gap(metric, second, first) if is_score(metric) else None
     if gap:
-        return gap.change.is_within_chance
+        return gap.is_excused
     difference = abs(first.metrics[metric] - second.metrics[metric])
     return difference <= noise_margin(metric, first.metrics, second.metrics)
 
@@ -250,7 +257,8 @@ def _find_exclusions(rows: Sequence[RunRow], select: SelectSettings, *, is_measu
 def _why_unqualified(row: RunRow, select: SelectSettings) -> str:
     """Returns why the row fails on its own (its status, a missed bound, no objective), or "" if it does not."""
     if not row.failed_no_check:
-        return row.status.replace("_", " ")
+        status = row.status.replace("_", " ")
+        return f"{status}: it failed on {join_first(row.failed_checks)}" if row.failed_checks else status
 
     reasons = [bound.describe_miss(row.metrics) for bound in bounds_of(select)]
     if select.objective not in row.metrics:
@@ -274,7 +282,7 @@ def _exclude_inaccurate(rows: Sequence[RunRow]) -> dict[int, str]:
 
 
 def _exclude_lower_scores(rows: Sequence[RunRow]) -> dict[int, str]:
-    """Returns a reason, by row number, for each row that scores below the most accurate by more than chance.
+    """Returns a reason, by row number, for each row that scores below the most accurate by more than chance excuses.
 
     If any row has scores, a row without them is excluded too.
     """
@@ -282,8 +290,12 @@ def _exclude_lower_scores(rows: Sequence[RunRow]) -> dict[int, str]:
         return {}
     excluded = {row.number: "it was not scored on labels, and another run was" for row in rows if not score_names(row)}
     for gap in gaps_to_most_accurate(rows):
-        if not gap.change.is_within_chance:
-            excluded.setdefault(gap.row.number, f"{gap}. To accept that, state select.min.{gap.change.metric}")
+        if gap.is_excused:
+            continue
+        reason = str(gap)
+        if gap.change.is_within_chance:
+            reason += f", but chance excuses a loss of at most {MAX_LOSS_BY_CHANCE:.0%}"
+        excluded.setdefault(gap.row.number, f"{reason}. To accept that, state select.min.{gap.change.metric}")
     return excluded
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from pipeline.report import RunComparison
 from pipeline.report.facts import comparison_facts
+from pipeline.report.local_paths import commands_to_forward, without_local_paths
 from pipeline.report.outputs import OutputVariant
 from pipeline.report.page import render_page
 from pipeline.report.rows import differing_values
@@ -28,8 +29,10 @@ _MIN_FENCE_LENGTH = 3
 
 def write_report_files(comparison: RunComparison) -> None:
     """Writes the three report files into the comparison's folder."""
-    for name, render in zip(REPORT_FILES, (_render_csv, _render_markdown, render_page), strict=True):
-        write_atomically(comparison.path / name, render(comparison).encode())
+    forwarded = without_local_paths(comparison)  # the CSV keeps its paths, since programs open the runs by them
+    texts = (_render_csv(comparison), _render_markdown(forwarded), render_page(forwarded))
+    for name, text in zip(REPORT_FILES, texts, strict=True):
+        write_atomically(comparison.path / name, text.encode())
 
 
 def _render_csv(comparison: RunComparison) -> str:
@@ -101,7 +104,7 @@ def _markdown_blocks(comparison: RunComparison) -> Iterator[str]:
         yield f"**{_escape_markdown(headline.rstrip())}**"
         yield _escape_markdown(" ".join(sentences))
     if comparison.commands:
-        yield _code_block(comparison.commands)
+        yield _code_block(commands_to_forward(comparison))
 
     header = [f"{name} {unit}".rstrip() for name, unit in comparison.headings]
     cells = [map(_escape_markdown, comparison.cells(row)) for row in comparison.rows]

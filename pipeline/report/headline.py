@@ -11,6 +11,7 @@ from pipeline.report.columns import format_figure
 from pipeline.report.names import metric_name
 from pipeline.report.quality import describe_quality, quality_metric
 from pipeline.report.rows import RunRow
+from pipeline.report.scores import score_gap
 from pipeline.text import pluralize
 
 _MAX_TIES_NAMED = 2
@@ -60,11 +61,14 @@ def _describe_winner(
     rows: Sequence[RunRow], choice: RunChoice, best: RunRow, names: Mapping[int, str], selected: Sequence[str]
 ) -> str:
     """Returns how the winner compares with another run that qualifies, and how good its answers are."""
+    if is_score(choice.objective):
+        sentence = _compare_scores(rows, choice, best, names)
+        if sentence:
+            return sentence
+
     name = names[best.number]
     quality = _quality_clause(best, selected)
-    tied = " and ".join(names[row.number] for row in choice.ties)
-    if len(choice.ties) > _MAX_TIES_NAMED:
-        tied = f"{len(choice.ties):,} other runs"
+    tied = _name_ties(choice.ties, names)
     not_beaten = {best.number, *choice.excluded, *(row.number for row in choice.ties)}
     beaten = [row for row in rows if row.number not in not_beaten]
     if not beaten and tied:
@@ -72,17 +76,41 @@ def _describe_winner(
     if not beaten:
         return f"{name} is the only one of {len(rows):,} runs that meets the requirements{quality}"
 
-    # A reader measures a gain from the model as it was, which is unquantized and usually listed first.
-    reference = min(beaten, key=lambda row: (row.quantized, row.number))
-    if is_score(choice.objective):
-        ours = describe_quality(best, choice.objective)
-        theirs = describe_quality(reference, choice.objective)
-        sentence = f"{name} {ours}, where {names[reference.number]} {theirs}"
-    else:
-        sentence = f"{name} {_compare(choice.objective, best, reference, names[reference.number])}"
-        if quality_metric([best], selected) != choice.objective:
-            sentence += quality
+    reference = _pick_reference(beaten)
+    sentence = f"{name} {_compare(choice.objective, best, reference, names[reference.number])}"
+    if quality_metric([best], selected) != choice.objective:
+        sentence += quality
     return f"{sentence}; it ties with {tied}" if tied else sentence
+
+
+def _compare_scores(rows: Sequence[RunRow], choice: RunChoice, best: RunRow, names: Mapping[int, str]) -> str | None:
+    """Returns the winner's score beside a different one, or None if every run that qualifies has the same score."""
+    score = choice.objective
+    qualifying = [row for row in rows if row.number not in choice.excluded]
+    others = [row for row in qualifying if row.metrics[score] != best.metrics[score]]
+    if not others:
+        return None
+
+    reference = _pick_reference(others)
+    theirs = f"{names[reference.number]} {describe_quality(reference, score)}"
+    sentence = f"{names[best.number]} {describe_quality(best, score)}, where {theirs}"
+    gap = score_gap(score, reference, best)
+    if gap and gap.change.is_within_chance:
+        sentence += ", but so few rows cannot tell them apart"
+    tied = _name_ties([row for row in choice.ties if row.metrics[score] == best.metrics[score]], names)
+    return f"{sentence}; it ties with {tied}" if tied else sentence
+
+
+def _pick_reference(rows: Sequence[RunRow]) -> RunRow:
+    """Returns the run that a reader measures a gain from: the model as it was, unquantized and usually listed first."""
+    return min(rows, key=lambda row: (row.quantized, row.number))
+
+
+def _name_ties(ties: Sequence[RunRow], names: Mapping[int, str]) -> str:
+    """Returns the names of the runs, or their count if there are many, or "" if there are none."""
+    if len(ties) > _MAX_TIES_NAMED:
+        return f"{len(ties):,} other runs"
+    return " and ".join(names[row.number] for row in ties)
 
 
 def _quality_clause(row: RunRow, selected: Sequence[str]) -> str:

@@ -8,6 +8,7 @@ import jinja2
 
 from pipeline.report import RunComparison, plots
 from pipeline.report.facts import comparison_facts
+from pipeline.report.local_paths import commands_to_forward
 from pipeline.report.quality import quality_interval
 from pipeline.report.sections import comparison_sections
 from pipeline.text import escape_control_chars, join_first
@@ -55,6 +56,7 @@ def render_page(comparison: RunComparison) -> str:
     return environment.get_template("page.html").render(
         comparison=comparison,
         command=shlex.join(comparison.command),
+        commands=commands_to_forward(comparison),
         facts=comparison_facts(comparison),
         table=list(zip(comparison.rows, table, strict=True)),
         # Where the table would not fit, each run is a card.

@@ -37,6 +37,7 @@ class RunRow:
     number: int = 1
     status: str = UNFINISHED
     error: str = ""
+    failed_checks: tuple[str, ...] = ()  # the metric of each
     command: tuple[str, ...] = ()
     swept: dict[str, str] = field(default_factory=dict)  # its values of the keys that its sweep varies
     settings: dict[str, str] = field(default_factory=dict)
@@ -214,6 +215,7 @@ def _with_outcome(row: RunRow, result: RunResult) -> RunRow:
         row,
         status=result.status,
         error=result.error or "",
+        failed_checks=tuple(check.metric for check in result.checks if not check.passed),
         command=without_secrets(result.command),
         run_name=labels["name"] or row.run_name,
         tags=labels["tags"] or row.tags,

@@ -9,12 +9,15 @@ from msgspec.structs import asdict, replace
 
 from pipeline.evaluation.checks.scores import CHECK as SCORES
 from pipeline.evaluation.checks.scores.names import is_field_score, is_score
-from pipeline.evaluation.checks.scores.paired import ScoreChange, compare_scores, scores_by_key
+from pipeline.evaluation.checks.scores.paired import ScoreChange, compare_scores, lowest_passing_score, scores_by_key
 from pipeline.report.rows import RunRow
 from pipeline.spec.evaluation import ScoredRow
 from pipeline.store.digests import digest_of
 from pipeline.store.runs import StoredRun
 from pipeline.text import Line, Section
+
+# The share of a score that chance may excuse. On five rows or fewer, even a loss of them all is within chance.
+MAX_LOSS_BY_CHANCE = 0.15
 
 
 class ScoreGap(NamedTuple):
@@ -31,6 +34,13 @@ class ScoreGap(NamedTuple):
             f"{change.metric} is {change.format_mean(change.after)} against {self.reference.name}'s "
             f"{change.format_mean(change.before)}: {change.summary}"
         )
+
+    @property
+    def is_excused(self) -> bool:
+        """Returns whether chance could explain the row's loss, and that loss is small."""
+        change = self.change
+        lowest = lowest_passing_score(change.metric, change.before, MAX_LOSS_BY_CHANCE, is_within_chance=True)
+        return change.is_within_chance and change.after >= lowest
 
     def as_json(self) -> dict[str, Any]:
         """Returns the gap's entry under `score_changes` in the JSON of a comparison."""

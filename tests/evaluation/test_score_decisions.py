@@ -89,6 +89,7 @@ def record(perfect):
     [
         (2, 0.13, [], "int8", True),  # so few rows cannot clear it, and KL excludes it
         (2, 0.01, [], "int4", True),
+        (5, 0.01, [], "int8", True),  # within chance, but too large a loss to excuse
         (6, 0.01, [], "int8", False),
         (6, 0.13, ["select.max.kl=0.2"], "int8", False),
         (6, 0.13, ["select.min.score.mine=0.6"], "int4", False),
@@ -126,6 +127,24 @@ def test_a_score_as_the_objective_and_the_rows_that_changed(cli, record):
     compared = report([runs[0], edited], ["select.objective=score.mine"])
     assert compared.choice.has_unlike_scores
     assert json.loads(compared.to_json())["score_changes"] == []
+
+
+@pytest.mark.long
+def test_a_large_loss_that_chance_could_explain_is_no_tie(record):
+    compared = report([record("old", []), record("new", range(5))], ["select.objective=score.mine"])
+    assert not compared.choice.ties
+    assert compared.headline.endswith("gets 11 of 16 right, but so few rows cannot tell them apart")
+
+
+@pytest.mark.long
+def test_the_winner_is_exported_though_another_point_fails_its_checks(cli, settings):
+    checked = [word for word in settings if word != "evaluate.parity=false"]
+    cli("-m", *checked, SMALLEST, "dtype=float32,int4", "evaluate.max_kl=0.0001", code=3)
+    ((row, reason),) = report([Path("outputs/latest")]).exclusion_reasons
+    assert row.swept == {"dtype": "int4"}
+    assert "kl" in reason
+    cli("export", "outputs/latest", "serve.export_dir=deployment")
+    assert json.loads(Path("deployment/export.json").read_text())["run"].endswith("/001")
 
 
 @pytest.mark.long

@@ -133,6 +133,28 @@ def test_the_decision_claims_no_more_than_was_measured(point, labelled):
 
 
 @pytest.mark.long
+def test_a_forwarded_report_has_no_path_of_this_machine(cli, record, tmp_path_factory):
+    elsewhere = tmp_path_factory.mktemp("private")
+    runs = []
+    for size, adapter in enumerate(["/home/ann lee/private/lora", "/home/bob/private/lora"], 1):
+        run = record(elsewhere / str(size), settings={"model.adapter": adapter}, engine_size_mib=size)
+        words = [f"model.adapter={adapter}", f"prompts.file={Path.cwd()}/rows.jsonl", "model=org/name"]
+        tiny.edit_json(run / "result.json", command=["pipeline", *words])
+        runs.append(run)
+    error = "/home/ann lee/private/lora and /srv/private/x.bin differ. See https://example.com/a/b"
+    runs.append(record("failed", status="failed", error=error))
+
+    printed = cli("report", *runs, SIZE).out
+    assert "/home/ann lee/private/lora" in " ".join(printed.split())
+    (folder,) = Path("outputs/reports").iterdir()
+    for name in ("report.html", "summary.md"):
+        text = (folder / name).read_text()
+        assert not [private for private in ("private", "/home", str(Path.cwd())) if private in text]
+        kept = ("/not-exported/lora", "/not-exported/2/lora", "=./rows.jsonl", "=org/name", "//example.com/a/b")
+        assert [part for part in kept if part not in text] == []
+
+
+@pytest.mark.long
 def test_the_winners_wrong_answers_come_first_and_the_list_is_bounded(labelled):
     poor = labelled("int4", [0] * 199 + [1], engine_size_mib=1)
     good = labelled("int8", [1] * 150 + [0] + [1] * 49, engine_size_mib=2)

@@ -27,7 +27,7 @@ from pipeline.serve.export.launch import (
     write_leader_script,
 )
 from pipeline.serve.export.nodes import with_node_size
-from pipeline.serve.export.results import hide_local_path, write_results
+from pipeline.serve.export.results import write_results
 from pipeline.serve.preprocessing import with_server_length
 from pipeline.serve.server import check_servable
 from pipeline.serve.target import DRAFT_ENGINE_KEY, EXPORT_FILE, ServeTarget
@@ -40,7 +40,7 @@ from pipeline.stages.runner import built_artifacts
 from pipeline.store.cache import MANIFEST, read_manifest
 from pipeline.store.digests import digest_of, file_digest
 from pipeline.store.files import absolute, to_json
-from pipeline.text import MIB
+from pipeline.text import MIB, hide_local_path
 
 EXPORT_VERSION = 1
 _DRAFT_DIR = "draft"

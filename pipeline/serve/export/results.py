@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Sequence
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -27,6 +27,7 @@ from pipeline.stages.shareable import WITHHELD, ShareableRecord
 from pipeline.store.files import open_atomically, to_json, write_atomically
 from pipeline.store.row_scores import write_row_scores
 from pipeline.store.runs import PLAN_FILE, RESULT_FILE, StoredRun
+from pipeline.text import hide_local_path
 
 RESULTS_DIR = "results"
 
@@ -35,15 +36,6 @@ _SYSTEM_KEY = "prompts.system"
 _TEMPLATE_ARGS_KEY = "prompts.template_args"
 _SERVED_PROMPT_KEYS = (_SYSTEM_KEY, _TEMPLATE_ARGS_KEY)
 _AS_SERVED = "(as in the server's settings)"
-
-
-def hide_local_path(name: str) -> str:
-    """Returns an absolute path as `/not-exported/NAME`, and a hub id or a relative path unchanged.
-
-    The path stays absolute, or it would be taken for a hub id.
-    """
-    path = PurePath(name)
-    return f"/not-exported/{path.name}" if path.is_absolute() else name
 
 
 def write_results(run: StoredRun, export_dir: Path, *, with_answers: bool) -> None:
