@@ -3,7 +3,7 @@
 python benchmarks/vllm_overhead.py backend.command=PROGRAM [OVERRIDE...]
 
 One server answers both sides in turns. vLLM's own time is that of its cheapest client: all prompts in one request, with
-no streaming. Ours is that of `generate`, which streams each request so that it can time every token.
+no streaming. Ours is that of `generate`, which sends each request by itself.
 """
 
 import sys

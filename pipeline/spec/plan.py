@@ -169,11 +169,15 @@ class Plan(Frozen, frozen=True):
         return [self, replace(self, source=draft.source, engine=draft.engine, stages=stages, speculation=None)]
 
     @property
+    def checks_speed(self) -> bool:
+        """Returns whether any request will be timed."""
+        return self.stages["evaluate"].action == "run" and self.evaluation.speed
+
+    @property
     def run_reuses_prefixes(self) -> bool:
         """Returns whether the run stage reuses prefixes. By default, reuse is off when the run itself is timed."""
         evaluation = self.evaluation
-        checks_speed = self.stages["evaluate"].action == "run" and evaluation.speed
-        run_is_timed = checks_speed and not evaluation.scenario and evaluation.passes == 1
+        run_is_timed = self.checks_speed and not evaluation.scenario and evaluation.passes == 1
         return self.prefix_reuse and (evaluation.prefix_reuse or not run_is_timed)
 
     def of_replica(self, number: int) -> "Plan":

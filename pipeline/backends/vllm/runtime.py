@@ -30,6 +30,8 @@ _HOST = "127.0.0.1"
 _SERVER_POLL_S = 0.1
 _OUTPUT_POLL_S = 0.002  # new requests are taken between steps, so this is the longest that one waits for its turn
 _NO_TIMEOUT_S = 1e6  # a request may wait long in vLLM's queue. A stall is judged by the outputs of all requests
+# A chunk costs vLLM and us about 50 µs. Some are still needed, so that a request can be ended early.
+_UNTIMED_CHUNK_TOKENS = 32
 _LOG_FLUSH_S = 0.5  # how long a dying server gets to log why
 _KV_CAPACITY = re.compile(r'^vllm:cache_config_info\{.*\bkv_cache_size_tokens="(\d+)"', re.MULTILINE)
 
@@ -95,6 +97,8 @@ class VllmRuntime(ExternalRuntime):
     ) -> Callable[[], None]:
         """Starts the thread that sends the request and reads its outputs, and returns a function that aborts it."""
         body = completions.completion_body(request, stop_checker.end_ids)
+        if not (request.stream or self._plan.checks_speed):
+            body["stream_interval"] = _UNTIMED_CHUNK_TOKENS
         return self._read_in_thread(request_id, completions.generate(self._client, body))
 
     def _start_scoring(self, request_id: int, request: ScoreRequest) -> None:

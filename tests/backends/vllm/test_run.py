@@ -66,7 +66,7 @@ def test_a_shape_with_random_weights_and_no_tokenizer_is_timed(cli, any_vllm, ll
 
 
 def test_a_server_that_cannot_start_gives_its_own_reason(cli, any_vllm, llama):
-    outcome = cli(*vllm_run(llama, any_vllm), *_QUICK, "backend.options.block_size=many", code=1)
+    outcome = cli(*vllm_run(llama, any_vllm), *_QUICK, "backend.options.seed=many", code=1)
     assert "invalid" in outcome.err
     assert "'many'" in outcome.err
 
