@@ -44,7 +44,7 @@ def test_a_sweep_gives_its_best_point_or_the_reason_that_it_has_none(cli, refusa
     said = cli("export", sweep, "--json")
     export = json.loads(said.out)["export"]
     assert (export["engine_key"], export["run"]) == (keys[1], f"{sweep.name}/002")
-    assert all(fact in said.err for fact in (sweep.name, "#2 dtype=bfloat16", "lowest engine_size_mib"))
+    assert all(fact in said.err for fact in (sweep.name, "#2 dtype=bfloat16", "lowest engine size"))
     assert exported(cli, sweep, "select.prefer=highest")[1]["engine_key"] == keys[0]
 
     assert "#1: engine_size_mib" in refusal("serve", sweep, "select.max.engine_size_mib=0.01")
