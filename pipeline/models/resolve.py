@@ -10,14 +10,15 @@ from pipeline.config.schema import ModelSettings
 from pipeline.errors import Problem, Refused
 from pipeline.models import families
 from pipeline.models import tokenizer as tokenizers
-from pipeline.models.adapter import ADAPTER_CONFIG, Adapter, FittedAdapter, open_adapter
+from pipeline.models.adapter import Adapter, FittedAdapter
 from pipeline.models.end_tokens import end_tokens
 from pipeline.models.fields import Fields, Unconvertible
-from pipeline.models.folder import Folder, Unavailable
+from pipeline.models.folder import Folder
 from pipeline.models.generation_config import effective_fields
 from pipeline.models.hub import open_folder
 from pipeline.models.inventory import Inventory
 from pipeline.models.inventory.decoder_config import text_section
+from pipeline.models.opening import checked_source, open_model
 from pipeline.models.packed.config import DeclaredQuantization, declared_quantization
 from pipeline.models.packed.schemes import packing_of
 from pipeline.models.published import PublishedWeights
@@ -36,7 +37,6 @@ from pipeline.spec.artifacts import RANDOM_WEIGHTS, UNAVAILABLE_WEIGHTS, FolderS
 from pipeline.spec.base import HALF_DTYPES, Dtype
 from pipeline.spec.model import ModelSpec
 from pipeline.spec.plan import Findings
-from pipeline.store.cache import MANIFEST
 from pipeline.text import first_line, join_first
 
 _MAX_HALF_BYTES_PER_WEIGHT = 2.01  # norms and biases may be float32
@@ -77,8 +77,8 @@ def resolve_model(
     the converter does not. Problems with the weights or the tokenizer go to `findings`. `source_key` is the setting
     that named the model.
     """
-    name = _checked_source(settings, source_key)
-    folder, adapter = _open_model(settings, name, findings, source_key)
+    name = checked_source(settings, source_key)
+    folder, adapter = open_model(settings, name, findings, source_key)
     where = f"config.json of {folder.name}" if folder else "model.shape"
     config = folder.json("config.json") if folder else dict(settings.shape or {})
 
@@ -169,102 +169,6 @@ def with_stated_tokenizer(settings: ModelSettings, model: Model, findings: Findi
         tokenizer=tokenizer,
         tokenizer_files=tokenizer_files,
     )
-
-
-def _checked_source(settings: ModelSettings, key: str) -> str:
-    """Returns the model's hub id or path. Raises Refused if there is none, or if an adapter has nothing to adapt."""
-    if settings.source is None:
-        advice = "Pick a preset, or give a hub id or folder: model=org/name"
-        raise Refused(Problem("is not set", advice=advice, key=key, subject=key))
-    if settings.weights == "random" and settings.adapter:
-        raise Refused(
-            Problem(
-                "has nothing to adapt with {}",
-                advice="Drop one of them",
-                key="model.adapter",
-                value=settings.adapter,
-                other=("model.weights", "random"),
-            )
-        )
-    return settings.source
-
-
-def _open_model(
-    settings: ModelSettings, name: str, findings: Findings, key: str
-) -> tuple[Folder | None, Adapter | None]:
-    """Returns the base model's folder, and the adapter or None. If `name` is an adapter, its base is opened.
-
-    Returns (None, None) where the preset's shape stands in for config.json: with random weights, or if the hub cannot
-    give the files, which goes to `findings`.
-    """
-    if settings.shape and settings.weights == "random":
-        return None, None
-    try:
-        folder = open_folder(name, settings.revision, key)
-        if "config.json" in folder.files:
-            folder.fetch("config.json")  # a gated model lists its files, and refuses only when one is fetched
-    except Unavailable as error:
-        if not settings.shape:
-            raise
-        findings.add_obstacles("convert", *error.details)
-        findings.notes.append("The model's files are out of reach, so this plan uses the shape in its preset.")
-        return None, None
-    if settings.revision and not folder.commit:
-        findings.notes.append(f"model.revision={settings.revision} has no effect on a local folder.")
-
-    adapter = None
-    if settings.adapter:
-        adapter = open_adapter(open_folder(settings.adapter, key="model.adapter"))
-    elif ADAPTER_CONFIG in folder.files:
-        if _has_weights(folder):
-            cause = "holds both a whole model and an adapter, which may or may not be merged already"
-            advice = "To merge the adapter, give the same folder as model.adapter; to leave it out, move it elsewhere"
-            raise Refused(Problem(cause, advice=advice, key=key, value=name, subject=folder.name))
-        adapter = open_adapter(folder)
-        folder = _open_base_model(adapter, key)
-        findings.notes.append(f"{adapter.folder.name} is a LoRA adapter; it is merged into {folder.name}.")
-
-    _check_is_published_model(folder, key, name)
-    return folder, adapter
-
-
-def _has_weights(folder: Folder) -> bool:
-    """Returns whether the folder has a whole model's weights, or an index of their shards."""
-    return any(name.startswith(("model.safetensors", "pytorch_model.bin")) for name in folder.files)
-
-
-def _open_base_model(adapter: Adapter, key: str) -> Folder:
-    """Returns the folder of the base model that an adapter's config names. Raises Refused if none can be opened."""
-    adapter_name = adapter.folder.name
-    base = adapter.config.get("base_model_name_or_path", str, "")
-    advice = f"Give the base as model.source, with model.adapter={adapter_name}"
-    unusable = Problem(
-        "is a LoRA adapter that does not name its base model", advice=advice, key=key, value=adapter_name
-    )
-    if not base:
-        raise Refused(unusable)
-    try:
-        return open_folder(base, adapter.config.get("revision", str, None), "base_model_name_or_path")
-    except Refused as error:
-        cause = f"is a LoRA adapter for {base}, which cannot be opened"
-        raise Refused(unusable._replace(cause=cause), *error.details) from None
-
-
-def _check_is_published_model(folder: Folder, key: str, name: str) -> None:
-    """Raises Refused if the folder is one of our own artifacts, or has no config.json."""
-    is_artifact = (folder.path / MANIFEST).is_file() and any(folder.path.glob("rank0*"))
-    if is_artifact and not _has_weights(folder):
-        cause = "is an engine or a checkpoint, not a published model"
-        advice = "Give an engine as engine=DIR; a checkpoint is found in the cache from the model that it was made of"
-        raise Refused(Problem(cause, advice=advice, key=key, value=name, subject=folder.name))
-
-    if "config.json" not in folder.files:
-        nested_configs = [*folder.path.glob("*/config.json"), *folder.path.glob("*/*/config.json")]
-        advice = "Give a model in Hugging Face format"
-        if nested_configs:
-            subfolders = sorted(str(config.parent) for config in nested_configs)
-            advice = f"Try one of the folders inside it: {join_first(subfolders)}"
-        raise Refused(Problem("has no config.json", advice=advice, key=key, value=name, subject=folder.name))
 
 
 def _describe(fields: Fields, variant: str, inventory: Inventory | None) -> tuple[ModelSpec, str | None]:
