@@ -41,6 +41,10 @@ os.environ["NUMBA_CACHE_DIR"] = str(ROOT / ".pytest_cache" / "numba")
 # A shell's background job ignores Ctrl-C, and so would every command that a test starts and then interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# The command's handlers stay in this process once it has run here. A pool that lm-eval forks ends its workers with
+# SIGTERM, and would wait for ever for one that had inherited them.
+os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+
 
 @pytest.fixture(autouse=True)
 def workplace(request, tmp_path, tmp_path_factory, monkeypatch):

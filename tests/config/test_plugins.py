@@ -111,7 +111,7 @@ def test_a_project_in_the_templates_layout_searches_with_optuna_and_joblib(proje
     (best,) = [point for point in points if point["standing"] == "best"]
     found = yaml.safe_load((folder / "optimization_results.yaml").read_text())
     assert (found["best_params"]["dtype"], found["best_value"]) == ("float32", float(best["engine_size_mib"]))
-    assert len(list(Path("logs/cache/engines").iterdir())) == len({(p["dtype"], p["limits.max_seq_len"]) for p in ran})
+    assert len(list(Path("logs/cache/engines").iterdir())) == len({p["dtype"] for p in ran})  # no limit is built in
     assert "not comparable" in shown
     assert "not comparable" in (folder / "report.html").read_text()
 

@@ -46,8 +46,8 @@ def test_accidental_batch(llama_2):
 def test_beams(cli, family):
     model = family("baichuan1_13b")
     asked = ["recipe=baichuan13b_beams", f"model.source={model.path}", "dtype=float32", "generation.max_new_tokens=12"]
-    cli("build", *asked, "generation.num_beams=1")
-    outcome = cli("run", *asked)
+    cli("build", *asked, "backend=onnxruntime", "generation.num_beams=1")  # its engines have their limits built in
+    outcome = cli("run", *asked, "backend=onnxruntime")
     assert outcome.statuses[:3] == ["cached", "done", "done"]
     for row in outcome.rows:
         assert tuple(row["token_ids"]) == model.generate(row["prompt_token_ids"], 12, num_beams=2)
