@@ -147,6 +147,7 @@ def test_every_backend_and_layout_passes_on_the_stand_ins(toolchain, machine, de
     machine.with_torch(cuda=None)  # PyTorch has no stand-in GPU
     found, report = deep("tp2", "pp2", "tp2pp2")
     assert re.match(r"skipped .*PyTorch .*without CUDA", found.pop("torch all"))
+    assert re.match(r"skipped .*backend.command", found.pop("vllm all"))
     assert [said.split()[0] for said in found.values()] == ["passed"] * 20, report
 
 

@@ -16,7 +16,7 @@ from tests.vllm import vllm_run
 @pytest.mark.long
 def test_an_architecture_that_we_lack_scores_as_in_transformers(cli, standin_vllm, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "datasets"))
-    model = tiny_others.qwen3_5(tmp_path / "model")
+    model = tiny_others.nemotron_h(tmp_path / "model")
     Path("text.txt").write_text(" ".join(tiny.CORPUS[:4]))
     tasks = write_tasks(tmp_path / "tasks")
     scoring = ["evaluate.text=text.txt", f"evaluate.tasks={tasks}", "evaluate.task_limit=2"]
@@ -34,6 +34,16 @@ def test_an_architecture_that_we_lack_scores_as_in_transformers(cli, standin_vll
     assert metrics["perplexity"] == pytest.approx(metrics["reference_perplexity"], rel=1e-4)
     tokenizer = transformers.AutoTokenizer.from_pretrained(model.path)
     assert scores(metrics) == pytest.approx(harness_scores(model.model, tokenizer, tasks, WINDOW, limit=2), rel=1e-4)
+
+
+@pytest.mark.long
+def test_a_multimodal_model_with_linear_attention_agrees_in_bfloat16(cli, standin_vllm, tmp_path):
+    model = tiny_others.qwen3_5(tmp_path / "model")
+    words = [word for word in vllm_run(model, standin_vllm) if not word.startswith(("dtype", "backend="))]
+    outcome = cli(*words, "evaluate.speed=false")
+    assert "vllm · bfloat16" in outcome.out
+    assert outcome.result["status"] == "ok"
+    assert 0 < outcome.result["metrics"]["kl"] < 1e-3
 
 
 @pytest.mark.long
