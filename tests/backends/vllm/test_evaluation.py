@@ -43,7 +43,7 @@ def test_a_multimodal_model_with_linear_attention_agrees_in_bfloat16(cli, standi
     outcome = cli(*words, "evaluate.speed=false")
     assert "vllm · bfloat16" in outcome.out
     assert outcome.result["status"] == "ok"
-    assert 0 < outcome.result["metrics"]["kl"] < 1e-3
+    assert [check["metric"] for check in outcome.result["checks"]] == ["top1_agreement", "kl"]
 
 
 @pytest.mark.long
