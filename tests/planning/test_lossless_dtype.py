@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 import pipeline
 from pipeline.backends import get_backend
 from pipeline.config.schema import ModelSettings
-from pipeline.models import resolve
+from pipeline.models import opening, resolve
 from pipeline.models.folder import Folder
 from pipeline.spec.plan import Findings
 from tests.tiny import edit_json
@@ -66,5 +66,5 @@ def test_before_a_download_the_config_counts_only_if_the_index_agrees(own_llama,
     index = {"metadata": {"total_size": publish_in(own_llama, saved_as)}, "weight_map": {"any": "shard.safetensors"}}
     (own_llama.path / "model.safetensors.index.json").write_text(json.dumps(index))
     files = frozenset({"config.json", "model.safetensors.index.json", "shard.safetensors"})
-    monkeypatch.setattr(resolve, "open_folder", lambda *_: Folder("org/model", own_llama.path, files, commit="abc"))
+    monkeypatch.setattr(opening, "open_folder", lambda *_: Folder("org/model", own_llama.path, files, commit="abc"))
     assert resolve.resolve_model(ModelSettings("org/model"), Findings()).lossless_dtype == expected
