@@ -67,6 +67,14 @@ def open_model(
     return folder, adapter
 
 
+def open_base_folder(settings: ModelSettings) -> Folder:
+    """Returns the folder of the whole model: `model.source`, or its base if that is an adapter."""
+    folder = open_folder(str(settings.source), settings.revision)
+    if settings.adapter or ADAPTER_CONFIG not in folder.files:
+        return folder
+    return _open_base_model(open_adapter(folder), "model.source")
+
+
 def _has_weights(folder: Folder) -> bool:
     """Returns whether the folder has a whole model's weights, or an index of their shards."""
     return any(name.startswith(("model.safetensors", "pytorch_model.bin")) for name in folder.files)

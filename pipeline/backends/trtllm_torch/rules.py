@@ -20,7 +20,7 @@ from pipeline.config import Config
 from pipeline.errors import Fix, Problem
 from pipeline.models.fields import Fields
 from pipeline.models.folder import Folder
-from pipeline.models.hub import open_folder
+from pipeline.models.opening import open_base_folder
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.hardware import Device
 from pipeline.spec.model import ModelSpec
@@ -61,7 +61,7 @@ def check_plan(config: Config, engine: EngineSpec, device: Device, findings: Fin
         findings.add(config.problem("launch.name", cause, {"launch": "local"}, _USE_ENGINE_FLOW))
 
     if has_folder(engine, settings):
-        folder = open_folder(str(settings.model.source), settings.model.revision)
+        folder = open_base_folder(settings.model)
         _check_published_config(config, folder, engine, findings)
 
 

@@ -14,7 +14,7 @@ from pipeline.config.schema import Settings
 from pipeline.errors import Problem
 from pipeline.models.fields import Fields
 from pipeline.models.folder import Folder
-from pipeline.models.hub import open_folder
+from pipeline.models.opening import open_base_folder
 from pipeline.models.packed.config import declared_quantization
 from pipeline.spec.artifacts import EngineSpec
 
@@ -158,5 +158,5 @@ def _published_config(engine: EngineSpec, settings: Settings) -> tuple[Fields, F
     """Returns config.json's fields and the model's folder, or a preset's shape and None if there is no folder."""
     if not has_folder(engine, settings):
         return Fields(dict(settings.model.shape or {}), "model.shape"), None
-    folder = open_folder(str(settings.model.source), settings.model.revision)
+    folder = open_base_folder(settings.model)
     return Fields(folder.json("config.json"), f"config.json of {folder.name}"), folder

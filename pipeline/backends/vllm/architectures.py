@@ -11,7 +11,7 @@ from pipeline.config.schema import Settings
 from pipeline.errors import Fix, Problem, Refused
 from pipeline.models.families import FAMILIES
 from pipeline.models.folder import Folder
-from pipeline.models.hub import open_folder
+from pipeline.models.opening import open_base_folder
 from pipeline.spec.artifacts import EngineSpec
 from pipeline.spec.plan import Findings
 
@@ -71,7 +71,7 @@ def check_published_files(config: Config, engine: EngineSpec, findings: Findings
     settings = config.settings
     if settings.engine or not has_folder(engine, settings):
         return
-    folder = open_folder(str(settings.model.source), settings.model.revision)
+    folder = open_base_folder(settings.model)
     published = folder.json("config.json")
     if not published.get("architectures"):
         names = architecture_names(engine.model.family, VllmOptions.of(engine).outlined)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from pipeline.config import Config
 from pipeline.models.fields import Fields
 from pipeline.models.hub import open_folder
+from pipeline.models.opening import open_base_folder
 from pipeline.models.packed.config import DeclaredQuantization, declared_quantization
 from pipeline.store.files import absolute
 
@@ -41,7 +42,7 @@ def published_config(config: Config) -> PublishedConfig:
         folder = None
         raw = dict(settings.shape or {})  # a preset's files may be out of reach, and its shape says the same
         if not raw or absolute(name).is_dir():
-            folder = open_folder(name, settings.revision)
+            folder = open_base_folder(settings)
             raw = folder.json("config.json")
         scheme = declared_quantization(Fields(raw, f"config.json of {name}"), folder)
         return PublishedConfig(_text_config(raw), scheme)

@@ -250,6 +250,16 @@ def test_an_adapter_is_merged_as_peft_applies_it(even, build, tmp_path, name):
     np.testing.assert_allclose(load(folder).logits(IDS), expected, atol=1e-3)
 
 
+def test_an_adapter_that_is_given_as_the_model_is_checked_by_its_base(even, standin_vllm, tmp_path):
+    base = even("llama")
+    adapted = adapt(base, tmp_path / "adapter", target_modules="all-linear")
+    tiny.edit_json(adapted.path / "adapter_config.json", base_model_name_or_path=str(base.path))
+    words = ["backend=vllm", f"backend.command={standin_vllm}", "hardware=h100"]
+    alone = pipeline.plan([f"model={adapted.path}", *words])
+    named = pipeline.plan([base.override, f"model.adapter={adapted.path}", *words])
+    assert (alone.engine, alone.obstacles) == (named.engine, named.obstacles)
+
+
 def test_an_adapter_is_merged_before_quantizing(even, build, tmp_path):
     base = even("llama")
     adapted = adapt(base, tmp_path / "adapter", target_modules="all-linear")
