@@ -78,11 +78,19 @@ def run_names(rows: Sequence[RunRow], *, is_sweep: bool) -> dict[int, str]:
         if have_own_names and row.run_name:
             names[row.number] = shorten(row.run_name, _MAX_VALUE_CHARS)
         else:
-            words = [describe_setting(key, values[key]) for key in keys if key in values]
+            resolved = _with_resolved_dtype(values, row)
+            words = [describe_setting(key, resolved[key]) for key in keys if key in resolved]
             names[row.number] = " ".join(words) or f"run {row.name}"
 
     counts = Counter(names.values())
     return {number: name if counts[name] == 1 else f"{name} (#{number})" for number, name in names.items()}
+
+
+def _with_resolved_dtype(values: Mapping[str, str], row: RunRow) -> Mapping[str, str]:
+    """Returns the values with the type that `dtype=auto` came to, since "auto" tells a reader nothing."""
+    if values.get("dtype") == "auto" and row.setup:
+        return {**values, "dtype": row.setup.precision}
+    return values
 
 
 def describe_setting(key: str, value: str) -> str:

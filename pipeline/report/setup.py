@@ -24,6 +24,7 @@ class RunSetup:
     num_devices: int  # GPUs, or the hosts of a CPU plan
     cpu: str = ""  # the host's processor and cores, once the run has recorded them
     cost_per_hour: float | None = None  # of all the devices
+    precision: str = ""  # the type of the weights, such as "float32"
 
     @property
     def devices(self) -> str:
@@ -46,6 +47,7 @@ def setup_of(plan: Plan, host: Mapping[str, Any] | None = None) -> RunSetup:
         num_devices=num_devices,
         cpu=_describe_cpu(host or {}),
         cost_per_hour=price * num_devices if price else None,
+        precision=plan.engine.precision,
     )
 
 

@@ -242,3 +242,9 @@ def test_nothing_is_cut_off_or_covered_on_a_laptop_or_a_phone(cli, dtypes, point
     assert seen[0]["marks"] == ["✓ Right", "✗ Wrong"]
     assert not {"Does not qualify", "95% interval"} & set(seen[2]["legend"])
     assert len(seen[4]["labels"]) == 8
+
+
+@pytest.mark.long
+def test_dtype_auto_is_named_by_the_type_that_it_came_to(cli, llama):
+    printed = cli("-m", "build", llama.override, "dtype=auto,int8", "select.objective=engine_size_mib").out
+    assert "float32 is the only one of 2 runs" in printed
