@@ -16,6 +16,8 @@ from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+# lm-eval would fork a pool, and wait for ever for a worker that has inherited this process's handler of SIGTERM.
+os.environ["DISABLE_MULTIPROC"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny models gain nothing from more, and tests run side by side
 
 import pytest
@@ -40,10 +42,6 @@ os.environ["NUMBA_CACHE_DIR"] = str(ROOT / ".pytest_cache" / "numba")
 
 # A shell's background job ignores Ctrl-C, and so would every command that a test starts and then interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-
-# The command's handlers stay in this process once it has run here. A pool that lm-eval forks ends its workers with
-# SIGTERM, and would wait for ever for one that had inherited them.
-os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
 
 @pytest.fixture(autouse=True)
